@@ -1,0 +1,104 @@
+"""OpenAI Chat Completions, as the many vendors that imitate it speak it."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+from msgspec import Raw, field
+
+from ..wire.values import Inside, Json, Object, decoder, parse, splice
+from .base import Dialect, Need, Request, Role
+from .chat_calls import STANDARD_KEYS, extra_keys, name_and_arguments
+from .chat_merge import ChatMerger, message_field
+from .inspect import SIGNATURE_KEYS, SKIP_VALIDATION, is_base64, thought_signature
+from .turns import Field, Turn, content_pieces, content_text, field_edits, make_call, make_turn
+
+MESSAGE_FIELDS = (
+    "extra_content",
+    "reasoning",
+    "reasoning_content",
+    "reasoning_details",
+    "reasoning_opaque",
+    "reasoning_text",
+    "thinking_blocks",
+)
+_ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "tool": Role.TOOL, "function": Role.TOOL}
+
+
+class _Request(Request, kw_only=True):
+    entries: list[Raw] = field(name="messages")
+
+
+def openai_error(status: int, message: str) -> Object:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    code = "request_too_large" if status == 413 else None
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+class Chat(Dialect):
+    name = "openai-chat"
+    route = re.compile(r"/chat/completions/?$")
+    history_key = "messages"
+    request_shape = decoder(_Request)
+    field_names: ClassVar = {
+        Need.SIGNATURE: ("extra_content", "reasoning_details", "thought_signature"),
+        Need.DETAILS: ("extra_content", "reasoning_details"),
+        Need.REASONING: ("reasoning_content",),
+        Need.THINKING: ("reasoning_details", "thinking_blocks"),
+    }
+
+    def __init__(self, more_fields: Iterable[str] = ()) -> None:
+        self._message_fields = frozenset((*MESSAGE_FIELDS, *more_fields))
+
+    def read_entry(self, entry: Raw) -> tuple[Role, list[Any]]:
+        message = parse(entry)
+        role = message["role"]
+        if role == "assistant":
+            return Role.ASSISTANT, [message]
+        return _ROLES.get(role, Role.USER), content_pieces(message.get("content"))
+
+    def read_turn(self, parts: list[Any]) -> Turn:
+        (message,) = parts
+        names = self._message_fields
+        fields = [message_field(key, value) for key, value in message.items() if key in names and value is not None]
+        calls = []
+        for position, call in enumerate(message.get("tool_calls") or ()):
+            calls.append(make_call(call.get("id"), *name_and_arguments(call)))
+            if not STANDARD_KEYS.issuperset(call):
+                fields += [Field(key, value, position) for key, value in extra_keys(call).items()]
+        return make_turn(calls, () if calls else content_text(message.get("content")), fields)
+
+    def write_turn(self, entries: Sequence[Raw], turn: Turn, fields: Sequence[Field]) -> Sequence[Json]:
+        by_call = field_edits(turn.fields, fields)
+        edits = by_call.pop(None, {})
+        if by_call:
+            edits["tool_calls"] = Inside({position: Inside(keys) for position, keys in by_call.items()})
+        return [splice(entries[0], edits)]
+
+    def merger(self) -> ChatMerger:
+        return ChatMerger(self._message_fields)
+
+    def error(self, status: int, message: str) -> Object:
+        return openai_error(status, message)
+
+    def adopt(self, field: Field) -> Field | None:
+        signature = thought_signature(field)
+        if field.name not in ("extra_content", *SIGNATURE_KEYS) or not is_base64(signature):
+            return None
+        if field.name == "thought_signature":
+            return Field(field.name, signature, field.call)
+        spaces = field.value.items() if isinstance(field.value, dict) else ()
+        signed = (key for key, inner in spaces if isinstance(inner, dict) and "thought_signature" in inner)
+        space = next((key for key in signed if key.isalnum() and len(key) < 32), "google")
+        return Field("extra_content", {space: {"thought_signature": signature}}, field.call)
+
+    def stand_ins(self, need: Need, turn: Turn, attempt: int) -> list[Field]:
+        if need is Need.REASONING:
+            return [Field("reasoning_content", " " if attempt else "")]  # Kimi is reported to want the space
+        if need not in (Need.SIGNATURE, Need.DETAILS) or not turn.calls:
+            return []
+        fields = [Field("extra_content", {"google": {"thought_signature": SKIP_VALIDATION}}, 0)]
+        if need is Need.DETAILS:
+            detail = {"type": "reasoning.encrypted", "data": SKIP_VALIDATION, "format": "google-gemini-v1"}
+            fields.append(Field("reasoning_details", [detail | {"id": turn.calls[0].id, "index": 0}]))
+        return fields

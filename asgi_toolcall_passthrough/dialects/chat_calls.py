@@ -1,0 +1,104 @@
+"""Tell which call a Chat Completions delta belongs to, whatever the sender does with `index` and `id`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..wire.values import UNREADABLE, Object, encode, parse
+from .turns import Call, make_call
+
+STANDARD_KEYS = frozenset({"custom", "function", "id", "index", "type"})
+
+
+def name_and_arguments(call: Object) -> tuple[Any, Any]:
+    if custom := call.get("custom"):
+        return custom.get("name"), custom.get("input")
+    function = call.get("function") or {}
+    return function.get("name"), function.get("arguments")
+
+
+def extra_keys(call: Object) -> Object:
+    return {key: value for key, value in call.items() if key not in STANDARD_KEYS and value is not None}
+
+
+@dataclass(slots=True)
+class StreamedCall:
+    position: int
+    id: str = ""
+    name: str = ""
+    fragments: list[str] = field(default_factory=list)
+    fields: Object = field(default_factory=dict)
+    _call: Call | None = None
+
+    def call(self) -> Call:
+        self._call = self._call or make_call(self.id, self.name, "".join(self.fragments))
+        return self._call
+
+    def has_whole_arguments(self) -> bool:
+        if not self.fragments or not self.fragments[-1].rstrip().endswith("}"):
+            return False
+        try:
+            parse("".join(self.fragments).encode())
+        except UNREADABLE:
+            return False
+        return True
+
+    def take(self, delta: Object) -> None:
+        """The first value wins for each key, and arguments append."""
+        name, arguments = name_and_arguments(delta)
+        self.id = self.id or str(delta.get("id") or "")
+        self.name = self.name or name or ""
+        if arguments:
+            self.fragments.append(arguments if isinstance(arguments, str) else encode(arguments).decode())
+        if not STANDARD_KEYS.issuperset(delta):
+            for key, value in extra_keys(delta).items():
+                if self.fields.get(key) in (None, "", {}, []):
+                    self.fields[key] = value
+        self._call = None
+
+
+class CallTracker:
+    """The calls of one choice."""
+
+    def __init__(self) -> None:
+        self.calls: list[StreamedCall] = []
+        self._by_index: dict[int | None, list[StreamedCall]] = {}
+        self._by_id: dict[str, StreamedCall] = {}
+
+    def add(self, delta: Object, *, whole: bool = False) -> StreamedCall:
+        """Merge a delta, or with `whole` a call of a buffered message, and return the call that took it."""
+        call = None if whole else self._find(delta)
+        if call is None:
+            call = StreamedCall(len(self.calls))
+            self.calls.append(call)
+            self._by_index.setdefault(delta.get("index"), []).append(call)
+        call.take(delta)
+        if call.id:
+            self._by_id[call.id] = call
+        return call
+
+    def _find(self, delta: Object) -> StreamedCall | None:
+        index, call_id = delta.get("index"), delta.get("id")
+        name, arguments = name_and_arguments(delta)
+        sharing = self.calls if index is None else self._by_index.get(index)
+        named = self._by_id.get(call_id) if call_id else None
+        if not sharing:
+            return None if name else named
+        latest = sharing[-1]
+        if named and latest.id != call_id:
+            latest = named
+        if name:
+            return None if _opens_call(latest, call_id, name, arguments, delta) else latest
+        if not (call_id or arguments):
+            # A bare signature that names no call: vendors that sign one call of several sign the first.
+            keys = extra_keys(delta).keys()
+            return next((call for call in sharing if not keys <= call.fields.keys()), latest)
+        return latest
+
+
+def _opens_call(latest: StreamedCall, call_id: Any, name: Any, arguments: Any, delta: Object) -> bool:
+    """Some vendors repeat the name on every delta of a call, and some give two calls the same index and id."""
+    if not latest.name:
+        return False
+    if name != latest.name or (call_id and latest.id and call_id != latest.id):
+        return True
+    return bool(arguments or delta.get("id") == "") and latest.has_whole_arguments()

@@ -1,0 +1,191 @@
+"""Edge 4 for a Chat Completions client: hand it the call fields that the proxy dropped, and calls it can tell apart."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..wire import sse
+from ..wire.values import REMOVE, UNREADABLE, Inside, Object, splice, view
+from .base import Dialect
+from .chat_calls import CallTracker, StreamedCall
+from .chat_merge import DONE, REPLY, Choice
+from .ids import Strength, strength
+from .inspect import is_readable
+from .reader import ReplyReader
+from .turns import Call, Field, Turn
+
+_HAS_CALLS = re.compile(rb'tool_calls"\s*:\s*\[').search
+
+
+class _Issued(NamedTuple):
+    choice: int
+    position: int
+    call: Call
+    fields: list[Field]
+
+
+@dataclass(slots=True)
+class _Shown:
+    """A call as the client sees it."""
+
+    index: int
+    new_id: str = ""
+    given: set[str] = field(default_factory=set)
+
+
+@dataclass(slots=True)
+class _Message:
+    choice: int
+    tracker: CallTracker = field(default_factory=CallTracker)
+    shown: list[_Shown] = field(default_factory=list)
+    ids: set[str] = field(default_factory=set)
+    indices: set[int] = field(default_factory=set)
+    finished: bool = False
+
+
+class ClientEditor:
+    def __init__(self, dialect: Dialect, upstream: Sequence[ReplyReader], limit: int) -> None:
+        self.added: list[Turn] = []
+        """Finished turns that got a field from us, with those fields' names. The caller takes them out."""
+        self._splitter = sse.Splitter(limit)
+        self._dialect = dialect
+        self._upstream = upstream
+        self._messages: dict[int, _Message] = {}
+        self._envelope = self._run = b""
+        self._issued: list[_Issued] | None = None
+
+    def document(self, body: bytes) -> bytes:
+        return self._edit(body)[1] if _HAS_CALLS(body) else body
+
+    def feed(self, chunk: bytes) -> bytes:
+        if chunk[-3:] == b"}\n\n" and not (self._messages or self._splitter.held or _HAS_CALLS(chunk)):
+            return chunk
+        self._run = b""
+        run = self._run = self._splitter.feed(chunk)
+        return b"".join(map(self._frame, sse.frames(run))) if self._messages or _HAS_CALLS(run) else run
+
+    def close(self) -> bytes:
+        return self._finish_all() + self._splitter.rest()
+
+    @property
+    def unsent(self) -> bytes:
+        """After `feed` has raised: all that came in and has not gone out."""
+        return self._run + self._splitter.rest()
+
+    def _frame(self, frame: bytes) -> bytes:
+        payload = sse.data(frame)
+        if payload == DONE:
+            return self._finish_all() + frame
+        before, edited = self._edit(payload)
+        return before + (frame if edited is payload else sse.with_data(frame, edited))
+
+    def _finish_all(self) -> bytes:
+        self._issued = None
+        return b"".join(map(self._finish, self._messages.values()))
+
+    def _edit(self, payload: bytes) -> tuple[bytes, bytes]:
+        """Return the frames to send before this payload, and the payload."""
+        self._issued = None
+        before, edits = b"", {}
+        try:
+            for position, choice in enumerate(view(payload, REPLY).choices):
+                index = position if choice.index is None else choice.index
+                key, part = ("message", choice.message) if choice.delta is None else ("delta", choice.delta)
+                if part and (deltas := part.get("tool_calls")):
+                    self._envelope = payload
+                    message = self._messages.get(index) or self._messages.setdefault(index, _Message(index))
+                    calls = [self._edit_call(message, delta, choice, payload) for delta in deltas]
+                    if changed := {at: Inside(keys) for at, keys in enumerate(calls) if keys}:
+                        edits[position] = Inside({key: Inside({"tool_calls": Inside(changed)})})
+                if (choice.finish_reason or choice.message) and index in self._messages:
+                    before += self._finish(self._messages[index])
+        except UNREADABLE:
+            return before, payload
+        return before, splice(payload, {"choices": Inside(edits)}) if edits else payload
+
+    def _edit_call(self, message: _Message, delta: Object, choice: Choice, payload: bytes) -> Object:
+        whole = choice.delta is None
+        call = message.tracker.add(delta, whole=whole)
+        if call.position < len(message.shown):
+            shown = message.shown[call.position]
+            edits = {key: REMOVE for key in delta if key in shown.given or (key == "id" and shown.new_id)}
+        else:
+            shown = self._show(message, call, delta)
+            edits = {"id": shown.new_id} if shown.new_id else {}
+            # A proxy that forwards the vendor's own frames will forward a late signature too.
+            if whole or choice.finish_reason or not any(payload in reader.latest for reader in self._upstream):
+                edits |= self._give(message, call, complete=whole or call.has_whole_arguments())
+        if not whole and delta.get("index") != shown.index:
+            edits["index"] = shown.index
+        return edits
+
+    def _show(self, message: _Message, call: StreamedCall, delta: Object) -> _Shown:
+        index = delta.get("index")
+        if not isinstance(index, int) or index in message.indices:
+            index = max(message.indices, default=-1) + 1
+        usable = call.id and call.id not in message.ids
+        message.shown.append(_Shown(index, "" if usable else f"call_{secrets.token_hex(12)}"))
+        message.indices.add(index)
+        message.ids.add(call.id)
+        return message.shown[-1]
+
+    def _finish(self, message: _Message) -> bytes:
+        """A frame with the fields that were not known, or not sure, on their call's first delta."""
+        if message.finished:
+            return b""
+        message.finished = True
+        pairs = list(zip(message.tracker.calls, message.shown, strict=True))
+        late = [
+            {"index": shown.index, "function": {"arguments": ""}} | fields
+            for call, shown in pairs
+            if (fields := self._give(message, call, complete=True))
+        ]
+        if given := [Field(name, None, call.position) for call, shown in pairs for name in shown.given]:
+            calls = [Call(shown.new_id or call.id, call.name, call.call().arguments) for call, shown in pairs]
+            self.added.append(Turn(tuple(calls), b"", tuple(given)))
+        if not late:
+            return b""
+        choices = [{"index": message.choice, "delta": {"tool_calls": late}, "finish_reason": None}]
+        return sse.frame(splice(self._envelope, {"choices": choices, "usage": REMOVE}))
+
+    def _give(self, message: _Message, call: StreamedCall, *, complete: bool) -> Object:
+        given = message.shown[call.position].given
+        missing = [
+            each
+            for each in self._issued_fields(message.choice, call, complete=complete)
+            if each.name not in call.fields and each.name not in given and not is_readable(each)
+        ]
+        given.update(each.name for each in missing)
+        return {each.name: each.value for each in missing}
+
+    def _issued_fields(self, choice: int, streamed: StreamedCall, *, complete: bool) -> list[Field]:
+        """The fields of the vendor's call that this one is, if that is sure."""
+        if self._issued is None:
+            self._issued = self._read_upstream()
+        pool = [each for each in self._issued if each.call.name == streamed.name]
+        if not any(each.fields for each in pool):
+            return []
+        call, alone = streamed.call(), len(pool) == 1
+        if call.id and strength(call) is Strength.UNIQUE and any(each.call.id == call.id for each in pool):
+            pool = [each for each in pool if each.call.id == call.id]
+        elif complete:
+            pool = [each for each in pool if each.call.arguments == call.arguments]
+        elif not alone:
+            pool = [each for each in pool if each.call.id == call.id and each.position == streamed.position]
+        pool = [each for each in pool if each.choice == choice] or pool
+        pool = [each for each in pool if each.position == streamed.position] or pool
+        return pool[-1].fields if pool else []
+
+    def _read_upstream(self) -> list[_Issued]:
+        issued = []
+        for reader in self._upstream:
+            for choice, turn in reader.turns_so_far().items():
+                calls = [_Issued(choice, position, call, []) for position, call in enumerate(turn.calls)]
+                for each in turn.fields:
+                    ours = each if reader.dialect is self._dialect else self._dialect.adopt(each)
+                    if ours and ours.call is not None:
+                        calls[ours.call].fields.append(ours)
+                issued += calls
+        return issued

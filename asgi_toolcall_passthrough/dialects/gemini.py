@@ -1,0 +1,259 @@
+"""Gemini's own API. Google reads every key in camel case and in snake case, so both are read here."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from msgspec import Raw, Struct, field
+from xxhash import xxh3_64_hexdigest
+
+from ..wire.values import REMOVE, Json, Object, decoder, elements, encode_sorted, members, parse, splice
+from .base import Dialect, Merger, Need, Request, Role, decoded
+from .inspect import SIGNATURE_KEYS, SKIP_VALIDATION, is_base64, one_alphabet, thought_signature
+from .layout import OURS, TEXT, align, call_kind, interleave, places
+from .turns import Call, Field, Text, Turn, content_pieces, field_edits, make_call, make_turn
+
+SIGNATURE = "thoughtSignature"
+_THOUGHT, _EMPTY = "thought", "empty"
+_EMPTY_PART = {"text": ""}
+
+
+class _Request(Request, kw_only=True):
+    entries: list[Raw] = field(name="contents")
+    system: Any = field(default=None, name="systemInstruction")
+    system_instruction: Any = None
+    continues: Any = field(default=None, name="cachedContent")
+
+    def __post_init__(self) -> None:
+        system = self.system or self.system_instruction
+        self.system = system.get("parts") if isinstance(system, dict) else system
+
+
+class _Content(Struct, gc=False):
+    parts: list[Object] | None = None
+
+
+class _Candidate(Struct, gc=False):
+    index: int = 0
+    content: _Content | None = None
+    finish_reason: Any = field(default=None, name="finishReason")
+
+
+class _Reply(Struct, gc=False):
+    candidates: list[_Candidate]
+
+
+_REPLY = decoder(_Reply)
+
+
+def _plain(value: Object) -> Object:
+    """An object under one spelling of its keys."""
+    return {key.replace("_", "").lower(): member for key, member in value.items() if member is not None}
+
+
+def _parts_of(content: Object) -> list[Object]:
+    parts = content.get("parts") or []
+    return [parts] if isinstance(parts, dict) else parts
+
+
+def _kind(part: Object) -> str:
+    """The kind of a part that went through `_plain`."""
+    if "functioncall" in part:
+        return call_kind(part["functioncall"].get("name"))
+    if "text" in part:
+        return _THOUGHT if part.get(_THOUGHT) else TEXT if part["text"] else _EMPTY
+    return next((key for key in part if key not in ("thoughtsignature", _THOUGHT)), _EMPTY)
+
+
+def _text_digest(part: Object) -> str:
+    return xxh3_64_hexdigest(part.get("text", "").encode())
+
+
+class _Builder:
+    """Collects a turn part by part. Signatures on parts that are not calls make one field together."""
+
+    def __init__(self) -> None:
+        self.text = Text()
+        self.ended = False
+        self._calls: list[Object] = []
+        self._fields: dict[int, Field] = {}
+        self._kinds: list[str] = []
+        self._loose: list[str] = []
+        self._homes: list[list[Any]] = []
+
+    def add(self, spelled: Object) -> None:
+        part = spelled if len(spelled) == 1 and "text" in spelled else _plain(spelled)
+        kind, signature = _kind(part), part.get("thoughtsignature")
+        if kind == TEXT:
+            self.text.pieces.append(part["text"])
+        elif kind == "inlinedata":
+            self.text.pieces.append(xxh3_64_hexdigest(one_alphabet(part[kind]["data"]).encode()))
+        if "functioncall" in part:
+            self._add_call(part["functioncall"], kind, signature)
+            return
+        if (signature or kind != _EMPTY) and (kind not in (TEXT, _THOUGHT) or self._kinds[-1:] != [kind]):
+            self._kinds.append(kind)
+        if signature:
+            # If its part does not come back, this one carries the signature.
+            carrier = {"text": part["text"], _THOUGHT: True} if kind == _THOUGHT else _EMPTY_PART
+            self._loose.append(signature)
+            self._homes.append([len(self._kinds) - 1, _text_digest(part), carrier])
+
+    def _add_call(self, call: Object, kind: str, signature: Any) -> None:
+        if call.get("name") or not self._calls:
+            self._calls.append(call | {"args": call.get("args") or {}})
+            self._kinds.append(kind)
+        for piece in call.get("partialArgs") or ():
+            _add_argument_piece(self._calls[-1]["args"], piece)
+        if signature is not None:
+            position = len(self._calls) - 1
+            self._fields.setdefault(position, Field(SIGNATURE, signature, position))
+
+    def turn(self) -> Turn:
+        calls: list[Call] = [make_call(call.get("id"), call["name"], call["args"]) for call in self._calls]
+        notes = {"kinds": list(self._kinds), "homes": list(self._homes)}
+        loose = [Field(SIGNATURE, list(self._loose), notes=notes)] if self._loose else []
+        return make_turn(calls, self.text, [*loose, *self._fields.values()])
+
+
+def _add_argument_piece(arguments: Any, piece: Object) -> None:
+    """Vertex can stream arguments as values at JSON paths, with strings in fragments."""
+    steps = re.findall(r"\[(\d+)\]|\[['\"](.*?)['\"]\]|\.([^.\[]+)", piece["jsonPath"])
+    path: list[Any] = [int(index) if index else quoted or key for index, quoted, key in steps]
+    value = next((piece[key] for key in ("stringValue", "numberValue", "boolValue") if key in piece), None)
+    for step, following in zip(path, [*path[1:], None], strict=True):
+        initial: Any = "" if following is None else [] if isinstance(following, int) else {}
+        if isinstance(arguments, dict):
+            arguments.setdefault(step, initial)
+        elif step == len(arguments):
+            arguments.append(initial)
+        if following is None:
+            arguments[step] = arguments[step] + value if isinstance(value, str) else value
+        arguments = arguments[step]
+
+
+class _GeminiMerger(Merger):
+    ending = re.compile(rb'"finishReason"')
+
+    def __init__(self) -> None:
+        self._builders: dict[int, _Builder] = {}
+
+    def add(self, payloads: Sequence[bytes]) -> None:
+        builders = self._builders
+        for reply in decoded(payloads, _REPLY):
+            for candidate in reply.candidates:
+                builder = builders.get(candidate.index) or builders.setdefault(candidate.index, _Builder())
+                for part in (candidate.content and candidate.content.parts) or ():
+                    builder.add(part)
+                if candidate.finish_reason:
+                    self.ended = builder.ended = True
+        for builder in builders.values():
+            builder.text.fold()
+
+    def turns(self, *, unfinished: bool) -> dict[int, Turn]:
+        return {index: builder.turn() for index, builder in self._builders.items() if builder.ended or unfinished}
+
+
+def _find_homes(loose: Field, parts: list[Object]) -> tuple[dict[int, str], list[tuple[int, Object]]]:
+    """Which of the parts get a signature, and which parts must be added to carry one."""
+    issued, kinds = loose.notes["kinds"], [_kind(part) for part in parts]
+    aligned = align(issued, kinds)
+    exact = {(kind, _text_digest(part)): at for at, (kind, part) in enumerate(zip(kinds, parts, strict=True))}
+    on_calls = {one_alphabet(part.get("thoughtsignature", "")) for part in parts if "functioncall" in part}
+    signed: dict[int, str] = {}
+    added = []
+    for signature, (position, digest, carrier) in zip(loose.value, loose.notes["homes"], strict=True):
+        if one_alphabet(signature) in on_calls:  # the client moved it there, and Gemini accepts that
+            continue
+        kind = issued[position]
+        home = exact.get((kind, digest)) if kind in (TEXT, _THOUGHT) else None
+        home = aligned.get(position) if home is None else home
+        if home is not None and home not in signed:
+            signed[home] = signature
+        elif kind in (TEXT, _THOUGHT, _EMPTY):
+            last = position == len(issued) - 1
+            place = len(parts) if last else places([*issued[:position], OURS], kinds)[0]
+            added.append((place, carrier | {SIGNATURE: signature}))
+    return signed, added
+
+
+class Gemini(Dialect):
+    name = "gemini"
+    route = re.compile(r":(?:g|streamG)enerateContent/?$")
+    history_key = "contents"
+    request_shape = decoder(_Request)
+    joins_entries = True  # Google's SDKs keep each streamed chunk as an entry of its own
+    field_names: ClassVar = {Need.SIGNATURE: (SIGNATURE,)}
+
+    def read_entry(self, entry: Raw) -> tuple[Role, list[Any]]:
+        content = parse(entry)
+        if content.get("role") == "model":
+            return Role.ASSISTANT, _parts_of(content)
+        role, pieces = Role.USER, []
+        for part in map(_plain, _parts_of(content)):
+            if response := part.get("functionresponse"):
+                role = Role.TOOL
+                pieces.append(encode_sorted([response.get("response"), response.get("parts")]))
+            else:
+                pieces += content_pieces({k: _plain(v) if isinstance(v, dict) else v for k, v in part.items()})
+        return role, pieces
+
+    def read_turn(self, parts: list[Any]) -> Turn:
+        builder = _Builder()
+        for part in parts:
+            builder.add(part)
+        return builder.turn()
+
+    def write_turn(self, entries: Sequence[Raw], turn: Turn, fields: Sequence[Field]) -> Sequence[Json]:
+        groups = [_raw_parts(entry) for entry in entries]
+        parts = [_plain(parse(raw)) for group in groups for raw in group]
+        calls = [at for at, part in enumerate(parts) if "functioncall" in part]
+        edits = field_edits(turn.fields, fields)
+        signed: dict[int, Any] = {calls[call]: keys[SIGNATURE] for call, keys in edits.items() if call is not None}
+        added: list[tuple[int, Object]] = []
+        if None in edits:
+            signed |= {at: REMOVE for at, p in enumerate(parts) if "thoughtsignature" in p and "functioncall" not in p}
+            for loose in (each for each in fields if each.call is None):
+                homes, added = _find_homes(loose, parts)
+                signed |= homes
+        written: list[Json] = []
+        start = 0
+        for entry, group in zip(entries, groups, strict=True):
+            stop = start + len(group)
+            own: list[Any] = [_sign(raw, signed[at]) if at in signed else raw for at, raw in enumerate(group, start)]
+            own = interleave(own, [(place - start, part) for place, part in added if place <= stop])
+            added = [(place, part) for place, part in added if place > stop]
+            written.append(entry if own == group else splice(entry, {"parts": own}))
+            start = stop
+        return written
+
+    def merger(self) -> Merger:
+        return _GeminiMerger()
+
+    def error(self, status: int, message: str) -> Object:
+        name = "INVALID_ARGUMENT" if status < 500 else "UNAVAILABLE"
+        return {"error": {"code": status, "message": message, "status": name}}
+
+    def adopt(self, field: Field) -> Field | None:
+        signature = thought_signature(field)
+        if field.name not in ("extra_content", *SIGNATURE_KEYS) or not is_base64(signature):
+            return None
+        if field.call is not None:
+            return Field(SIGNATURE, signature, field.call)
+        notes = field.notes or {"kinds": [_EMPTY], "homes": [[0, "", None]]}
+        position, digest, _ = notes["homes"][0]
+        return Field(SIGNATURE, [signature], notes=notes | {"homes": [[position, digest, _EMPTY_PART]]})
+
+    def stand_ins(self, need: Need, turn: Turn, attempt: int) -> list[Field]:
+        return [Field(SIGNATURE, SKIP_VALIDATION, 0)] if need is Need.SIGNATURE and turn.calls else []
+
+
+def _raw_parts(entry: Raw) -> list[Raw]:
+    parts = members(entry).get("parts", Raw(b"null"))
+    opening = bytes(memoryview(parts)[:1])
+    return elements(parts) if opening == b"[" else [parts] if opening == b"{" else []
+
+
+def _sign(part: Raw, signature: Any) -> Raw:
+    spelled = dict.fromkeys((key for key in members(part) if key in SIGNATURE_KEYS), REMOVE)
+    return Raw(splice(part, spelled | {next(iter(spelled), SIGNATURE): signature}))

@@ -1,0 +1,27 @@
+"""How much a tool-call id says about which call it is."""
+
+import re
+from enum import IntEnum
+
+from .turns import Call
+
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_RUN = re.compile(r"[A-Za-z0-9]{6,}")
+_COUNTED = re.compile(r"(?:[A-Z]?[a-z]{3,}+){0,3}0*\d{0,4}")  # words and a counter: `functions`, `toolCall12`, `000017`
+
+
+class Strength(IntEnum):
+    POSITIONAL = 0
+    SHORT = 1
+    UNIQUE = 2
+
+
+def strength(call: Call) -> Strength:
+    # Kimi writes the tool's name into a positional id.
+    text = call.id[:256].replace(call.name, "_") if len(call.name) > 3 else call.id[:256]
+    runs = [run for run in _RUN.findall(text) if len(set(run)) > 2 and not _COUNTED.fullmatch(run)]
+    if any(len(run) >= 16 and len(set(run)) >= 8 and not run.isdigit() and "00000" not in run for run in runs):
+        return Strength.UNIQUE
+    if (uuid := _UUID.search(text)) and len(set(uuid[0])) >= 8:
+        return Strength.UNIQUE
+    return Strength.SHORT if runs else Strength.POSITIONAL

@@ -1,0 +1,76 @@
+"""Split a server-sent event stream into frames, keeping every byte."""
+
+import re
+
+from .values import BOM
+
+_FRAME = re.compile(rb"(?:[^\r\n]++(?:\r\n|\n|\r|\Z))*+(?:\r\n|\n|\r|\Z)")
+_BLANK_LINES = (b"\n\n", b"\n\r", b"\r\r")
+
+
+class TooLarge(Exception):
+    """The peer sent more than we agreed to hold."""
+
+
+class Splitter:
+    """Holds the unfinished frame. Each byte is searched once, however the stream is chunked."""
+
+    __slots__ = ("_limit", "held")
+
+    def __init__(self, limit: int) -> None:
+        self.held = bytearray()
+        self._limit = limit
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Return the frames that this chunk completes, as one run of bytes."""
+        held = self.held
+        if not held and chunk.endswith((b"\n\n", b"\n\r\n")):
+            return chunk
+        # Between frames we count as after a line end, so the LF of a split CRLF is released at once.
+        window = (held[-1:] or b"\n") + chunk
+        end = max(window.rfind(blank) for blank in _BLANK_LINES) + 1
+        if end and chunk[end - 1 : end + 1] == b"\r\n":
+            end += 1
+        whole = b""
+        if end:
+            whole = b"".join((held, chunk[:end]))
+            held.clear()
+        held += chunk[end:]
+        if len(held) > self._limit and not whole:
+            raise TooLarge
+        return whole
+
+    def rest(self) -> bytes:
+        rest = bytes(self.held)
+        self.held.clear()
+        return rest
+
+
+def frames(run: bytes) -> list[bytes]:
+    """Cut a run into frames that join back to it."""
+    if b"\r" not in run and run.find(b"\n\n") == len(run) - 2 > 0:
+        return [run]
+    return [frame for frame in _FRAME.findall(run) if frame]
+
+
+def data(frame: bytes) -> bytes:
+    lines = frame.removeprefix(BOM).splitlines()
+    return b"\n".join([line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:")])
+
+
+def payloads(run: bytes) -> list[bytes]:
+    """The data of each frame in a run. Frames without data give an empty payload."""
+    if b"\r" in run:
+        run = run.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return [each[6:] if each[:6] == b"data: " and 10 not in each else data(each) for each in run.split(b"\n\n")]
+
+
+def frame(payload: bytes, event: str = "") -> bytes:
+    lines = b"data: %s\n\n" % payload.replace(b"\n", b"\ndata: ")
+    return b"event: %s\n%s" % (event.encode(), lines) if event else lines
+
+
+def with_data(old: bytes, payload: bytes) -> bytes:
+    """The frame with other data, and its event name, id and comments as they were."""
+    kept = [line + b"\n" for line in old.removeprefix(BOM).splitlines() if line and not line.startswith(b"data:")]
+    return b"".join(kept) + frame(payload)
