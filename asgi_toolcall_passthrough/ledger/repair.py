@@ -1,0 +1,204 @@
+"""One call to a model: the bytes to send, what to send if they are refused, and the record of the reply."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ..dialects import rejections
+from ..dialects.rejections import Complaint, Fault, read_complaint
+from ..dialects.turns import Turn
+from ..events import EventKind
+from ..wire.values import Json
+from .history import History
+from .identity import Origin
+from .plan import Planner, Step, last_stamp, subject_of
+from .records import Kind
+from .recovery import Case, prescribe
+from .visit import Visit
+
+_MAX_REMEDIES = 2
+_CAN_BE_OUR_DOING = frozenset({400, 413, 422})
+
+
+class Repair:
+    """Serves edges 2 and 3 and, with `Kind.SHOWN`, edges 1 and 4. A fault leaves the request alone."""
+
+    def __init__(self, visit: Visit, history: History, origin: Origin, kind: Kind) -> None:
+        self.visit, self.history, self.origin = visit, history, origin
+        self.body = self._original = history.document.body
+        """What to send next."""
+        self._kind = kind
+        self._planner = Planner(visit, history, origin, kind)
+        self._planned: list[Step] = []
+        self._steps: list[Step] = []
+        self._remedied: set[int] = set()
+        self._attempts = 0
+        self._complaint: Complaint | None = None
+        self._reverted = self._original_was_sent = False
+
+    async def prepare(self, *, blocking: bool) -> None:
+        if not self.history.turns:
+            return
+        try:
+            self._planned = await self._planner.plan(blocking=blocking)
+            self._steps = self._planned.copy()
+            if not self.visit.ledger.observe:
+                self.body = self._build()
+        except Exception as error:
+            self._planned = self._steps = []
+            self.visit.report_fault(error, "restoring")
+        if self._kind is Kind.SHOWN and self.is_edited:
+            self.visit.our_blocks.update(*[step.adds for step in self._steps])
+
+    @property
+    def is_edited(self) -> bool:
+        return self.body is not self._original
+
+    @property
+    def has_restored(self) -> bool:
+        """Something was put in, and not only taken out."""
+        return self.is_edited and any(step.patch and step.outcome for step in self._steps)
+
+    def wants_error(self, status: int) -> bool:
+        return status in rejections.STATUSES and bool(self._steps)
+
+    def retry(self, status: int, error: bytes) -> bool:
+        """Whether `body` is now something else that is worth sending."""
+        try:
+            return self._retry(status, error)
+        except Exception as fault:
+            self.visit.report_fault(fault, "recovering")
+            return self._revert(status)
+
+    def _retry(self, status: int, error: bytes) -> bool:
+        ledger = self.visit.ledger
+        self._original_was_sent |= not self.is_edited
+        complaint = read_complaint(error)
+        if complaint and complaint.fault is Fault.UNKNOWN and self._kind is Kind.SHOWN:
+            # Unless records show that this route goes untapped, it is the proxy itself that forbids the key.
+            complaint = complaint if any(step.stamp or step.other_origin for step in self._planned) else None
+        self._complaint = self._complaint or complaint
+        if complaint and ledger.recover and not ledger.observe and self._attempts < _MAX_REMEDIES:
+            remedies = prescribe(complaint, self._cases(), self.history.dialect, self._attempts)
+            for at, (fields, thinking_off) in remedies.items():
+                step = replace(self._steps[at], fields=fields, outcome=EventKind.RECOVERED)
+                step.thinking_off |= thinking_off
+                self._steps[at] = self._planner.write(self.history.turns[at], step)
+            if (
+                remedies
+                and (body := self._build()) != self.body
+                and (body != self._original or not self._original_was_sent)
+            ):
+                self._attempts += 1
+                self._remedied |= remedies.keys()
+                self.body = body
+                return True
+        return self._revert(status)
+
+    def _revert(self, status: int) -> bool:
+        if status not in _CAN_BE_OUR_DOING or self._original_was_sent or not self.is_edited:
+            return False
+        self._reverted = self._original_was_sent = True
+        self._remedied.clear()
+        self._steps = [Step(placed.turn.fields, None) for placed in self.history.turns]
+        self.body = self._original
+        return True
+
+    def _cases(self) -> list[Case]:
+        history = self.history
+        return [
+            Case(
+                placed.turn,
+                step.fields,
+                step.recorded,
+                range(history.lead + placed.start, history.lead + placed.stop),
+                placed.question == history.question,
+            )
+            for placed, step in zip(history.turns, self._steps, strict=True)
+        ]
+
+    def _build(self) -> bytes:
+        history, body = self.history, self._original
+        pairs = list(zip(history.turns, self._steps, strict=True))
+        if patches := [(placed, step.patch) for placed, step in pairs if step.patch is not None]:
+            entries: list[Json] = list(history.document.entries)
+            lead = history.lead
+            for placed, patch in reversed(patches):
+                entries[lead + placed.start : lead + placed.stop] = patch
+            body = history.document.with_entries(entries)
+        if [step for placed, step in pairs if step.thinking_off and placed.question == history.question]:
+            body = history.dialect.without_thinking(body)
+        return body
+
+    async def conclude(self, status: int, *, blocking: bool) -> None:
+        """The last answer has come. Report what was done, and remember a remedy that worked."""
+        if not self._steps:
+            return
+        try:
+            self._report(accepted=200 <= status < 300)
+            if self._remedied and 200 <= status < 300 and not self._reverted:
+                await self._remember(blocking)
+        except Exception as error:
+            self.visit.report_fault(error, "concluding")
+
+    def _report(self, *, accepted: bool) -> None:
+        report, dialect = self.visit.report, self.history.dialect.name
+        outcomes = Counter([step.outcome for step in self._steps])
+        recovered = outcomes.pop(EventKind.RECOVERED, 0)
+        detail = "observed only" if self.visit.ledger.observe else ""
+        for outcome, count in outcomes.items():
+            if outcome:
+                report(outcome, count, dialect, detail)
+        if self._complaint and not accepted:
+            report(EventKind.REFUSED, 1, dialect, self._explain())
+        elif recovered and accepted:
+            report(EventKind.RECOVERED, recovered, dialect, self._explain() if self._complaint else "as remembered")
+        if self._reverted and accepted:
+            report(EventKind.REVERTED, 1, dialect, f"{self.origin} took the request only without our edits")
+
+    def _explain(self) -> str:
+        """Why the vendor did not get what it wanted."""
+        ledger = self.visit.ledger
+        lost = "the store is failing" if ledger.shelf.store.is_failing else "no record"
+        reasons: Counter[str] = Counter()
+        for step in self._planned:
+            if step.other_origin:
+                reasons[f"issued by {step.other_origin}"] += 1
+            elif step.outcome is EventKind.WITHHELD:
+                reasons["left out to keep the order of thinking valid"] += 1
+            elif step.outcome is EventKind.AMBIGUOUS:
+                reasons["several records fit"] += 1
+            elif not step.stamp:
+                reasons[f"{lost} (expired, never seen here, or another tenant's)" if lost == "no record" else lost] += 1
+        why = "; ".join(f"{count} of {len(self._planned)} turns: {reason}" for reason, count in reasons.items())
+        observed = "observe=True changes nothing; " if ledger.observe else ""
+        return f"{self.origin} answered '{self._complaint}'; {observed}{why or 'every turn had its record'}"
+
+    async def _remember(self, blocking: bool) -> None:
+        history, filings = self.history, []
+        for at in sorted(self._remedied):
+            placed, step = history.turns[at], self._steps[at]
+            turn = replace(placed.turn, fields=tuple(step.fields))
+            more = {"subject": subject_of(step.unremedied), "thinking_off": step.thinking_off}
+            setting = history.setting_of(placed)
+            filings.append(self.visit.filing(Kind.REMEDY, turn, setting, self.origin, history.dialect, **more))
+            placed.steps[self._kind] = None
+        await self.visit.file(filings, blocking=blocking)
+
+    async def record(self, turns: Sequence[Turn], *, kind: Kind | None = None, blocking: bool) -> None:
+        """File the turns of the reply that have fields."""
+        history, visit = self.history, self.visit
+        more = {"parent": last_stamp(self._steps, len(self._steps)), "after_remedy": bool(self._remedied)}
+        filings = [
+            visit.filing(
+                self._kind if kind is None else kind, turn, history.setting, self.origin, history.dialect, **more
+            )
+            for turn in turns
+            if turn.fields
+        ]
+        if filings:
+            await visit.file(filings, blocking=blocking)
+            visit.report(
+                EventKind.FORWARDED if kind is Kind.ADDED else EventKind.RECORDED, len(filings), history.dialect.name
+            )

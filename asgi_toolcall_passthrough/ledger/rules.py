@@ -1,0 +1,54 @@
+"""Which fields a turn should have, given what it has and what was recorded."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from ..dialects.base import Dialect
+from ..dialects.inspect import Echo, judge, tokens
+from ..dialects.turns import Field, Turn, pair_calls
+from ..events import EventKind
+from .records import Record
+
+
+def issued_for(turn: Turn, record: Record, dialect: Dialect) -> list[Field]:
+    """The record's fields, for the calls as they stand in this turn."""
+    fields: Iterable[Field] = record.fields
+    if record.dialect != dialect.name:  # one host can serve two APIs
+        fields = filter(None, map(dialect.adopt, fields))
+    if record.calls == turn.calls:
+        return list(fields)
+    pairs = pair_calls(record.calls, turn.calls)
+    # If the calls were split over several turns, the first call's turn gets what belonged to them all.
+    return [
+        field if field.call is None else replace(field, call=pairs[field.call])
+        for field in fields
+        if (field.call or 0) in pairs
+    ]
+
+
+def merge(present: Sequence[Field], issued: Sequence[Field], *, certain: bool) -> tuple[list[Field], EventKind]:
+    """Add what is missing and replace what is damaged."""
+    if not present:
+        return list(issued), EventKind.RESTORED if issued else EventKind.INTACT
+    fields = {field.slot: field for field in present}
+    outcome = EventKind.INTACT
+    for field in issued:
+        if field.slot not in fields:
+            fields[field.slot] = field
+            outcome = EventKind.RESTORED if outcome is EventKind.INTACT else outcome
+        elif judge(fields[field.slot], field, certain=certain) is Echo.DAMAGED:
+            fields[field.slot] = field
+            outcome = EventKind.REPLACED
+    return list(fields.values()), outcome
+
+
+def without_signed(present: Sequence[Field], record: Record) -> list[Field]:
+    """Take out the record's signed values, under whatever name a proxy has put them."""
+    signed = set().union(*map(tokens, record.fields)) if present else set()
+    return [field for field in present if signed.isdisjoint(tokens(field))]
+
+
+def chain_marks(fields: Iterable[Field]) -> frozenset[int]:
+    """Small stand-ins for the signed thinking blocks among the fields."""
+    return frozenset(hash(token) for field in fields if field.chained for token in tokens(field))

@@ -1,0 +1,145 @@
+"""The ledger of a process, and one request's use of it."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..dialects import Dialects
+from ..dialects.base import Dialect
+from ..dialects.ids import Strength
+from ..dialects.reader import ReplyReader
+from ..dialects.turns import Turn
+from ..events import EventKind, Reporter, describe
+from ..wire.codings import UnknownCoding
+from ..wire.sse import TooLarge
+from ..wire.values import UNREADABLE
+from .cache import Cache
+from .history import History, Placed
+from .identity import Origin, Origins, Row, Setting, content_rows, id_rows
+from .matching import Candidates
+from .records import Kind, Record
+from .shelf import Filed, Shelf
+
+_UNREAD = {
+    TooLarge: "a reply, or one of its frames, is over max_body_bytes; it passed unread",
+    UnknownCoding: "a reply has a Content-Encoding that no installed library reads; it passed unread",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Ledger:
+    dialects: Dialects
+    origins: Origins
+    shelf: Shelf
+    cache: Cache
+    report: Reporter
+    recover: bool
+    observe: bool
+    max_body_bytes: int
+
+
+Filing = tuple[Record, list[bytes]]
+
+
+class Visit:
+    """What the four edges of one request share."""
+
+    def __init__(self, ledger: Ledger, tenant: bytes, counts: Counter[EventKind] | None = None) -> None:
+        self.ledger = ledger
+        self.tenant = tenant
+        self.counts = Counter() if counts is None else counts
+        self.client: History | None = None
+        self.replies: list[ReplyReader] = []
+        """The vendor's replies, from edge 3."""
+        self.our_blocks: set[int] = set()
+        """Marks of the thinking blocks that we put into the request before the proxy saw it."""
+        self.upstream_calls = 0
+        self.is_tapped = False
+        """An upstream call that we could edit was answered with 2xx."""
+        self.is_closed = False
+        self._read: dict[bytes, Filed] = {}
+
+    def report(self, kind: EventKind, count: int = 1, dialect: str = "", detail: str = "") -> None:
+        self.counts[kind] += count
+        self.ledger.report(kind, count, dialect, detail)
+
+    def report_fault(self, error: Exception, doing: str) -> None:
+        self.report(EventKind.FAULT, detail=f"{describe(error)} while {doing}; the traffic was passed on")
+
+    def report_unread(self, error: Exception) -> None:
+        if type(error) in _UNREAD:
+            self.report(EventKind.SKIPPED, detail=_UNREAD[type(error)])
+        else:
+            self.report_fault(error, "reading a reply")
+
+    def close(self) -> None:
+        """A context that outlives the request must not keep its body alive."""
+        self.is_closed, self.client, self.replies, self._read = True, None, [], {}
+
+    def history(self, dialect: Dialect, body: bytes) -> History | None:
+        client = self.client
+        if client and client.dialect is dialect and client.document.body == body:
+            return client
+        try:
+            return History(dialect, body, self.tenant, self.ledger.cache)
+        except UNREADABLE:
+            return None
+
+    async def look_up(
+        self, history: History, turns: Sequence[Placed], *, afresh: bool = False, blocking: bool
+    ) -> list[tuple[Candidates, float]]:
+        """What is filed under each turn's keys, and until when that can be trusted. At most one read."""
+        now = time.monotonic()
+        found = self._read
+        plans = [self._plan(history, placed, now, afresh) for placed in turns]
+        if unread := list({row.key: None for plan in plans for row, filed in plan if not (filed or row.key in found)}):
+            found |= await self.ledger.shelf.read(unread, blocking=blocking)
+        results: list[tuple[Candidates, float]] = []
+        for plan in plans:
+            rows = [(row.strength, filed or found[row.key]) for row, filed in plan]
+            hits = [(strength, filed) for strength, filed in rows if filed.records]
+            until = min([filed.trusted_until for _, filed in hits or rows])
+            results.append(([(strength, filed.records) for strength, filed in hits], until))
+        return results
+
+    def _plan(self, history: History, placed: Placed, now: float, afresh: bool) -> list[tuple[Row, Filed | None]]:
+        """A turn's rows, with the cached answer for each one where another worker cannot have a better one."""
+        cached = self.ledger.shelf.cached
+        if placed.id_rows is None:
+            placed.id_rows = id_rows(self.tenant, placed.turn.calls)
+        if placed.id_rows and not afresh:
+            row = placed.id_rows[0]
+            filed = cached(row.key)
+            if filed and filed.records and filed.trusted_until > now:
+                same_conversation = filed.records[0].setting == history.setting_of(placed)
+                if same_conversation or (row.strength is Strength.UNIQUE and len(filed.records) == 1):
+                    return [(row, filed)]
+        rows = [*placed.id_rows, *content_rows(self.tenant, placed.turn, history.setting_of(placed))]
+        if afresh or placed is history.turns[-1]:
+            return [(row, None) for row in rows]
+        misses = [(row, cached(row.key)) for row in rows]
+        return [(row, miss if miss and not miss.records and miss.trusted_until > now else None) for row, miss in misses]
+
+    def filing(self, kind: Kind, turn: Turn, setting: Setting, origin: Origin, dialect: Dialect, **more: Any) -> Filing:
+        """A record of a turn's fields, under its first call, any other call that has a field, and its content."""
+        holders = {0, *(field.call for field in turn.fields)}
+        calls = [call for position, call in enumerate(turn.calls) if position in holders]
+        rows = [*id_rows(self.tenant, calls), *content_rows(self.tenant, turn, setting)]
+        record = Record(kind, _stamp(), origin, dialect.name, setting, turn.calls, turn.fields, **more)
+        return record, list({row.key: None for row in rows})
+
+    async def file(self, filings: Sequence[Filing], *, blocking: bool) -> None:
+        self._read.clear()
+        await self.ledger.shelf.write(filings, blocking=blocking)
+
+
+_last_stamp = 0
+
+
+def _stamp() -> int:
+    """The time, but never the same twice: some clocks tick in milliseconds."""
+    global _last_stamp
+    _last_stamp = stamp = max(time.time_ns(), _last_stamp + 1)
+    return stamp

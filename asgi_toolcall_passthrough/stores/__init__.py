@@ -1,0 +1,74 @@
+"""Where sealed records are kept, and the table that finds a store by URL."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlencode
+
+import platformdirs
+
+from ..events import logger
+from .base import Entry, Store, WouldBlock
+from .memory import MemoryStore
+from .sqlite import SQLiteStore
+
+__all__ = ["Entry", "MemoryStore", "SQLiteStore", "Store", "WouldBlock", "open_store"]
+
+_BOUNDS = {"max_bytes": int, "max_age": float}
+
+
+def _memory(url: str, **bounds: Any) -> Store:
+    if url != "memory://":
+        raise ValueError("memory:// takes only max_bytes and max_age")
+    return MemoryStore(**bounds)
+
+
+def _sqlite(url: str, **bounds: Any) -> Store:
+    path = url.removeprefix("sqlite:///")
+    if path in (url, "", ":memory:") or "?" in path:
+        raise ValueError("write sqlite:///relative/path or sqlite:////absolute/path, with only max_bytes and max_age")
+    return SQLiteStore(Path(unquote(path)).expanduser(), **bounds)
+
+
+def _redis(url: str, **bounds: Any) -> Store:
+    from .redis import RedisStore
+
+    return RedisStore(url, **bounds)
+
+
+_SCHEMES: dict[str, Callable[..., Store]] = {
+    "memory": _memory,
+    "sqlite": _sqlite,
+    "redis": _redis,
+    "rediss": _redis,
+    "unix": _redis,
+}
+
+
+def open_store(store: str | Store | None) -> Store:
+    if store is None:
+        return _default_store()
+    if isinstance(store, Store):
+        return store
+    # A URL may hold a password, so no message repeats it.
+    scheme, _, rest = store.strip().partition("://") if isinstance(store, str) else ("", "", "")
+    if scheme.lower() not in _SCHEMES:
+        raise ValueError(f"store must be a Store, or a URL that starts with one of {'://, '.join(_SCHEMES)}://")
+    address, _, query = rest.partition("?")
+    options = dict(parse_qsl(query))
+    try:
+        bounds = {name: kind(options.pop(name)) for name, kind in _BOUNDS.items() if name in options}
+        url = f"{scheme.lower()}://{address}" + (f"?{urlencode(options)}" if options else "")
+        return _SCHEMES[scheme.lower()](url, **bounds)
+    except (OSError, TypeError, ValueError) as error:
+        cause = "check the host, port and options of the URL" if _SCHEMES[scheme.lower()] is _redis else error
+        raise ValueError(f"store: {cause}") from None
+
+
+def _default_store() -> Store:
+    path = platformdirs.user_state_path("asgi-toolcall-passthrough") / "records.db"
+    try:
+        return SQLiteStore(path)
+    except OSError:
+        logger.warning("cannot write to %s: records stay in this process's memory. Set store= to share them.", path)
+        return MemoryStore()

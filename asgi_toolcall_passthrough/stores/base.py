@@ -1,0 +1,56 @@
+"""What a store must do. It sees only opaque keys and sealed bytes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+VALUES_PER_KEY = 8
+MAX_AGE = 7 * 24 * 3600.0
+
+
+class Entry(NamedTuple):
+    keys: Sequence[bytes]
+    value: bytes
+
+
+class WouldBlock(Exception):
+    """The call cannot finish at once, and will be made again in a worker thread."""
+
+
+class Store(ABC):
+    """Keeps the newest `VALUES_PER_KEY` values of each key. Methods are called from several threads."""
+
+    max_age = MAX_AGE
+    """Seconds that a value lives after it was last read or written."""
+
+    @abstractmethod
+    def read(self, keys: Sequence[bytes]) -> list[list[bytes]]:
+        """The values of each key, newest first."""
+
+    @abstractmethod
+    def write(self, entries: Sequence[Entry]) -> None:
+        """Add each value under each of its keys."""
+
+    @abstractmethod
+    def purge(self) -> None:
+        """Delete everything."""
+
+    def read_nowait(self, keys: Sequence[bytes]) -> list[list[bytes]]:
+        """Runs on the event loop. Override it only if it can answer within microseconds."""
+        raise WouldBlock
+
+    def write_nowait(self, entries: Sequence[Entry]) -> None:
+        raise WouldBlock
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of connections. A later call opens them again."""
+
+    @property
+    def refresh_after(self) -> float:
+        """A read extends a value's life at most this often: daily, by default."""
+        return self.max_age / 7
+
+
+def positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ValueError(f"{name} must be a number above 0")

@@ -1,0 +1,97 @@
+"""A store that several hosts share: Redis or Valkey, alone or as a cluster."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, positive
+
+try:
+    import redis
+    from redis.backoff import NoBackoff
+    from redis.retry import Retry
+except ImportError as error:
+    raise ImportError("store: Redis needs this package's `redis` extra") from error
+
+_PREFIX = b"toolcall-passthrough:"
+_SOCKET_TIMEOUT = 1.0
+
+
+class RedisStore(Store):
+    """Uses the blocking client, which serves asyncio, trio and threads alike and belongs to no event loop."""
+
+    def __init__(self, url: str, *, max_age: float = MAX_AGE) -> None:
+        positive("max_age", max_age)
+        self.max_age = max_age
+        self._url = url
+        self._client: Any = None
+        self._lock = threading.Lock()
+        redis.ConnectionPool.from_url(url).make_connection()  # checks the URL and its options, and connects nowhere
+
+    def _connect(self) -> Any:
+        with self._lock:
+            if self._client is None:
+                options: dict[str, Any] = {
+                    "socket_timeout": _SOCKET_TIMEOUT,
+                    "socket_connect_timeout": _SOCKET_TIMEOUT,
+                    # One retry, for a pooled connection that the server has closed.
+                    "retry": Retry(NoBackoff(), 1, (redis.ConnectionError,)),
+                }
+                client: Any = redis.Redis.from_url(self._url, **options)
+                if _is_cluster(client):
+                    client.close()
+                    client = redis.RedisCluster.from_url(self._url, **options)
+                self._client = client
+            return self._client
+
+    def read(self, keys: Sequence[bytes]) -> list[list[bytes]]:
+        names = [_name(key) for key in keys]
+        batch = self._connect().pipeline(transaction=False)
+        for name in names:
+            batch.lrange(name, 0, -1)
+            batch.pttl(name)
+        replies = batch.execute()
+        fresh = (self.max_age - self.refresh_after) * 1000
+        if aged := [name for name, left in zip(names, replies[1::2], strict=True) if -1 <= left < fresh]:
+            for name in aged:
+                batch.pexpire(name, self._milliseconds)
+            batch.execute(raise_on_error=False)
+        return list(replies[::2])
+
+    def write(self, entries: Sequence[Entry]) -> None:
+        batch = self._connect().pipeline(transaction=False)
+        for keys, value in entries:
+            for name in map(_name, keys):
+                batch.lpush(name, value)
+                batch.ltrim(name, 0, VALUES_PER_KEY - 1)
+                batch.pexpire(name, self._milliseconds)
+        batch.execute()
+
+    def purge(self) -> None:
+        client = self._connect()
+        batch = client.pipeline(transaction=False)
+        for name in client.scan_iter(match=_PREFIX + b"*", count=1000):
+            batch.unlink(name)
+            if len(batch) >= 1000:
+                batch.execute()
+        batch.execute()
+
+    def close(self) -> None:
+        client, self._client = self._client, None
+        if client is not None:
+            client.close()
+
+    @property
+    def _milliseconds(self) -> int:
+        return max(1, round(self.max_age * 1000))
+
+
+def _name(key: bytes) -> bytes:
+    return _PREFIX + key.hex().encode()
+
+
+def _is_cluster(client: Any) -> bool:
+    try:
+        return bool(client.info("cluster").get("cluster_enabled"))
+    except redis.ResponseError:  # an access list may forbid INFO
+        return False

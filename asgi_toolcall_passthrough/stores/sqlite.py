@@ -1,0 +1,190 @@
+"""The default store: one file that the workers of a host share."""
+
+import contextlib
+import os
+import random
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from ..events import describe, logger
+from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, WouldBlock, positive
+
+T = TypeVar("T")
+
+_SETUP = """
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+PRAGMA wal_autocheckpoint = 0;
+PRAGMA journal_size_limit = 8388608;
+CREATE TABLE IF NOT EXISTS records (id INTEGER PRIMARY KEY, expires REAL, keys BLOB, value BLOB);
+CREATE INDEX IF NOT EXISTS records_by_expiry ON records (expires);
+CREATE TABLE IF NOT EXISTS keys (key BLOB, record INTEGER, PRIMARY KEY (key, record)) WITHOUT ROWID;
+"""
+_READ = f"""
+SELECT column1, id, expires, value FROM (VALUES %s) JOIN records
+ON id IN (SELECT record FROM keys WHERE key = column1 ORDER BY record DESC LIMIT {VALUES_PER_KEY})
+WHERE expires > ?
+"""
+_BATCH = 400
+_INLINE_BYTES = 1024 * 1024
+_PAGES_PER_WRITE = 6 * 4096
+_PATIENCE = 5.0
+
+
+class SQLiteStore(Store):
+    def __init__(self, path: str | os.PathLike[str], *, max_bytes: int = 1 << 30, max_age: float = MAX_AGE) -> None:
+        positive("max_bytes", max_bytes)
+        positive("max_age", max_age)
+        self.path = Path(path).absolute()
+        self.max_age = max_age
+        self._max_bytes = max_bytes
+        self._upkeep_every = min(max_bytes // 10, 4 * 1024 * 1024)
+        self._written = self._upkeep_every
+        self._upkeep: threading.Thread | None = None
+        self._lock = threading.Lock()
+        # By process: a connection must be neither used nor closed after a fork.
+        self._connections: dict[int, sqlite3.Connection] = {}
+        self._create_file()
+
+    def _create_file(self) -> None:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # O_EXCL: closing a second descriptor of an open database would drop this process's locks on it.
+        with contextlib.suppress(FileExistsError):
+            os.close(os.open(self.path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        if not (os.access(self.path, os.R_OK | os.W_OK) and os.access(self.path.parent, os.W_OK)):
+            raise PermissionError(f"cannot write to {self.path}")
+
+    def read_nowait(self, keys: Sequence[bytes]) -> list[list[bytes]]:
+        if len(keys) > _BATCH:
+            raise WouldBlock
+        return self._attempt(lambda database: self._read(database, keys))
+
+    def write_nowait(self, entries: Sequence[Entry]) -> None:
+        if sum(len(entry.value) + _PAGES_PER_WRITE for entry in entries) > _INLINE_BYTES:
+            raise WouldBlock
+        self._attempt(lambda database: self._write(database, entries))
+
+    def read(self, keys: Sequence[bytes]) -> list[list[bytes]]:
+        return self._insist(lambda database: self._read(database, keys))
+
+    def write(self, entries: Sequence[Entry]) -> None:
+        self._insist(lambda database: self._write(database, entries))
+
+    def purge(self) -> None:
+        script = (
+            "BEGIN IMMEDIATE; DELETE FROM keys; DELETE FROM records; COMMIT; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)"
+        )
+        self._insist(lambda database: database.executescript(script))
+
+    def close(self) -> None:
+        if self._upkeep:
+            self._upkeep.join()
+        with self._lock:
+            if database := self._connections.pop(os.getpid(), None):
+                database.close()
+
+    def _attempt(self, job: Callable[[sqlite3.Connection], T], *, in_thread: bool = False) -> T:
+        if not self._lock.acquire(blocking=in_thread):
+            raise WouldBlock
+        try:
+            database = self._connections.get(os.getpid())
+            if database is None:
+                if not in_thread:
+                    raise WouldBlock
+                database = self._connections[os.getpid()] = self._connect(timeout=0)
+            with database:
+                return job(database)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+                raise WouldBlock from None
+            raise
+        finally:
+            self._lock.release()
+
+    def _insist(self, job: Callable[[sqlite3.Connection], T]) -> T:
+        # Not SQLite's busy timeout: that would hold our lock, and does not cover the switch to WAL.
+        deadline = time.monotonic() + _PATIENCE
+        while time.monotonic() < deadline:
+            with contextlib.suppress(WouldBlock):
+                return self._attempt(job, in_thread=True)
+            time.sleep(random.uniform(0.0005, 0.004))
+        raise TimeoutError("the database stayed locked")
+
+    def _connect(self, timeout: float) -> sqlite3.Connection:
+        self._create_file()
+        database = sqlite3.connect(self.path, timeout=timeout, isolation_level=None, check_same_thread=False)
+        try:
+            database.executescript(_SETUP)
+        except sqlite3.Error:
+            database.close()
+            raise
+        return database
+
+    def _read(self, database: sqlite3.Connection, keys: Sequence[bytes]) -> list[list[bytes]]:
+        now = time.time()
+        found: dict[bytes, list[bytes]] = {key: [] for key in keys}
+        rows = []
+        for start in range(0, len(keys), _BATCH):
+            batch = keys[start : start + _BATCH]
+            rows += database.execute(_READ % ",".join(["(?)"] * len(batch)), (*batch, now)).fetchall()
+        rows.sort(key=lambda row: -row[1])
+        for key, _, _, value in rows:
+            found[key].append(value)
+        if aged := {row[1] for row in rows if row[2] < now + self.max_age - self.refresh_after}:
+            with contextlib.suppress(sqlite3.OperationalError):  # a full disk must not cost us what we have read
+                database.execute("BEGIN IMMEDIATE")
+                database.executemany("UPDATE records SET expires=? WHERE id=?", [(now + self.max_age, i) for i in aged])
+                database.execute("COMMIT")
+            database.rollback()
+        return [found[key] for key in keys]
+
+    def _write(self, database: sqlite3.Connection, entries: Sequence[Entry]) -> None:
+        expires = time.time() + self.max_age
+        database.execute("BEGIN IMMEDIATE")
+        for keys, value in entries:
+            names = b"".join([bytes((len(key),)) + key for key in keys])
+            row = database.execute("INSERT INTO records VALUES (NULL,?,?,?)", (expires, names, value)).lastrowid
+            database.executemany("INSERT OR IGNORE INTO keys VALUES (?,?)", [(key, row) for key in keys])
+            self._written += len(value) + _PAGES_PER_WRITE
+        database.execute("COMMIT")
+        if self._written >= self._upkeep_every and not (self._upkeep and self._upkeep.is_alive()):
+            self._written = 0
+            self._upkeep = threading.Thread(target=self._keep_up, name="toolcall-passthrough-upkeep")
+            self._upkeep.start()
+
+    def _keep_up(self) -> None:
+        """Evict and checkpoint. Both wait for the disk, so they have a thread and a connection of their own."""
+        try:
+            with contextlib.closing(self._connect(timeout=0.05)) as database:
+                while self._evict(database):
+                    time.sleep(0.002)  # lets the writers in
+                # The first does the bulk without blocking writers. Only the second lets the log start over.
+                database.executescript("PRAGMA wal_checkpoint(PASSIVE); PRAGMA wal_checkpoint(RESTART)")
+        except (sqlite3.Error, OSError) as error:
+            logger.debug("store upkeep put off: %s", describe(error))
+
+    def _evict(self, database: sqlite3.Connection) -> bool:
+        """Delete one batch of what has expired or, past the size bound, was used longest ago."""
+        pages, free, size = (
+            database.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
+        )
+        excess = (pages - free) * size - self._max_bytes * 0.8
+        oldest = "SELECT id, expires, length(value), keys FROM records ORDER BY expires LIMIT ?"
+        if excess <= 0 and not any(row[1] <= time.time() for row in database.execute(oldest, (1,)).fetchall()):
+            return False
+        with database:
+            database.execute("BEGIN IMMEDIATE")
+            rows = database.execute(oldest, (_BATCH,)).fetchall()
+            for row, expires, length, names in rows:
+                if excess <= 0 and expires > time.time():
+                    break
+                excess -= length
+                database.execute("DELETE FROM records WHERE id=?", (row,))
+                while names:
+                    key, names = names[1 : 1 + names[0]], names[1 + names[0] :]
+                    database.execute("DELETE FROM keys WHERE key=? AND record=?", (key, row))
+        return bool(rows)
