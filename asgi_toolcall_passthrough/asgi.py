@@ -1,0 +1,92 @@
+"""Small pieces of the ASGI protocol."""
+
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from typing import Any
+
+from .wire.sse import TooLarge
+from .wire.values import dump
+
+Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+Headers = list[tuple[bytes, bytes]]
+
+START, BODY = "http.response.start", "http.response.body"
+DESCRIBES_BODY = frozenset(
+    {b"content-digest", b"content-length", b"content-md5", b"digest", b"etag", b"repr-digest", b"transfer-encoding"}
+)
+# These would carry a body past us.
+_BYPASSES = ("http.response.pathsend", "http.response.zerocopysend")
+
+
+def header(message: Message, name: bytes) -> str:
+    for key, value in message.get("headers", ()):
+        if key.lower() == name:
+            return str(value.decode("latin-1"))
+    return ""
+
+
+def without(headers: Iterable[tuple[bytes, bytes]], names: Iterable[bytes]) -> Headers:
+    return [(key, value) for key, value in headers if key.lower() not in names]
+
+
+def for_body(headers: Iterable[tuple[bytes, bytes]], body: bytes) -> Headers:
+    """The headers of a message whose body we changed."""
+    return [*without(headers, DESCRIBES_BODY), (b"content-length", b"%d" % len(body))]
+
+
+def body_message(chunk: bytes, *, more: bool) -> Message:
+    return {"type": BODY, "body": chunk, "more_body": more}
+
+
+def inner_scope(scope: Scope, new_body: bytes | None = None) -> dict[str, Any]:
+    """A scope of its own for one call of the app, which routing changes. It asks for a reply that we can read."""
+    inner = dict(scope)
+    headers = [*without(scope.get("headers", ()), (b"accept-encoding",)), (b"accept-encoding", b"identity")]
+    inner["headers"] = headers if new_body is None else for_body(headers, new_body)
+    if extensions := scope.get("extensions"):
+        inner["extensions"] = {name: value for name, value in extensions.items() if name not in _BYPASSES}
+    return inner
+
+
+def share_routing(inner: Scope, outer: Scope) -> None:
+    """Outer middleware reads what the app left in the scope, such as the route for a metric's label."""
+    for key in inner.keys() - outer.keys():
+        outer[key] = inner[key]
+
+
+async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes | None:
+    """None if the client hung up."""
+    declared = header(scope, b"content-length").strip()
+    if declared.isdecimal() and (len(declared) > 20 or int(declared) > limit):
+        raise TooLarge
+    chunks, size = [], 0
+    while (message := await receive())["type"] == "http.request":
+        chunks.append(message.get("body", b""))
+        size += len(chunks[-1])
+        if size > limit:
+            raise TooLarge
+        if not message.get("more_body"):
+            return b"".join(chunks)
+    return None
+
+
+def replay(body: bytes, receive: Receive) -> Receive:
+    """Give the body once, and then wait on the real `receive`, so that a disconnect arrives."""
+    pending = [{"type": "http.request", "body": body, "more_body": False}]
+
+    async def replayed() -> Message:
+        return pending.pop() if pending else await receive()
+
+    return replayed
+
+
+async def send_json(send: Send, status: int, value: Any, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
+    body = dump(value)
+    kept = without(headers, (b"content-type", b"content-encoding"))
+    await send(
+        {"type": START, "status": status, "headers": for_body([*kept, (b"content-type", b"application/json")], body)}
+    )
+    await send(body_message(body, more=False))

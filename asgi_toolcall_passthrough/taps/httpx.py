@@ -1,0 +1,111 @@
+"""The tap for httpx and httpx2: their public `send`, which is above every transport and before `Auth`."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from functools import wraps
+from typing import Any
+
+from ..ledger.recording import Recording
+from ..wire.codings import decompressed
+from .exchange import Call, Target, active_visit, arecorded, exchange, record_whole, recorded, run_blocking
+
+
+class _Stream:
+    """Stands in for a response's stream. httpx2 reads `elapsed` from that, so other attributes pass through."""
+
+    def __init__(self, original: Any, chunks: Any) -> None:
+        self._original, self._chunks = original, chunks
+
+    def __iter__(self) -> Iterator[bytes]:
+        chunks: Iterable[bytes] = self._chunks
+        return iter(chunks)
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        chunks: AsyncIterator[bytes] = self._chunks
+        return aiter(chunks)
+
+    def close(self) -> None:
+        self._original.close()
+
+    async def aclose(self) -> None:
+        await self._original.aclose()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+class _HttpxCall(Call[Any]):
+    def __init__(
+        self, library: Any, stream_type: type, send: Callable[[Any], Any], request: Any, blocking: bool
+    ) -> None:
+        self._library, self._stream_type, self._send, self._request = library, stream_type, send, request
+        self.blocking = blocking
+
+    def target(self) -> Target:
+        url = self._request.url
+        return Target(self._request.method, url.scheme, url.host, url.port, url.path)
+
+    def headers(self) -> Mapping[str, str]:
+        return {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in self._request.headers.raw}
+
+    async def body(self) -> bytes | None:
+        try:
+            return bytes(self._request.content)
+        except self._library.RequestNotRead:
+            return None
+
+    async def send(self, body: bytes | None) -> tuple[int, Any]:
+        request = self._request
+        if body is not None:
+            stream = self._library.ByteStream(body)
+            request = self._library.Request(
+                request.method, request.url, headers=request.headers, stream=stream, extensions=request.extensions
+            )
+            request.headers["Content-Length"] = str(len(body))
+            request.headers.pop("Transfer-Encoding", None)
+            request.read()
+        response = self._send(request) if self.blocking else await self._send(request)
+        return response.status_code, response
+
+    async def error_body(self, response: Any) -> bytes:
+        if response.is_stream_consumed:
+            return bytes(response.content)
+        # Read below the response, so that the proxy can still read it in any way, raw too.
+        stream = response.stream
+        try:
+            raw = b"".join(stream if self.blocking else [chunk async for chunk in stream])
+        finally:
+            stream.close() if self.blocking else await stream.aclose()
+        response.stream = self._stream_type(stream, self._library.ByteStream(raw))
+        return decompressed(raw, self.coding(response))
+
+    def coding(self, response: Any) -> str:
+        return "" if response.is_stream_consumed else str(response.headers.get("content-encoding", ""))
+
+    async def watch(self, response: Any, recording: Recording) -> None:
+        if response.is_stream_consumed:
+            await record_whole(response.content, recording, blocking=self.blocking)
+        else:
+            tee = recorded if self.blocking else arecorded
+            response.stream = self._stream_type(response.stream, tee(response.stream, recording))
+
+
+def install(library: Any) -> None:
+    sync_stream = type("RecordedStream", (_Stream, library.SyncByteStream), {})
+    async_stream = type("RecordedAsyncStream", (_Stream, library.AsyncByteStream), {})
+    send, send_async = library.Client.send, library.AsyncClient.send
+
+    @wraps(send)
+    def tapped(client: Any, request: Any, **options: Any) -> Any:
+        if (visit := active_visit()) is None:
+            return send(client, request, **options)
+        call = _HttpxCall(library, sync_stream, lambda each: send(client, each, **options), request, True)
+        return run_blocking(exchange(visit, call))
+
+    @wraps(send_async)
+    async def tapped_async(client: Any, request: Any, **options: Any) -> Any:
+        if (visit := active_visit()) is None:
+            return await send_async(client, request, **options)
+        call = _HttpxCall(library, async_stream, lambda each: send_async(client, each, **options), request, False)
+        return await exchange(visit, call)
+
+    library.Client.send, library.AsyncClient.send = tapped, tapped_async

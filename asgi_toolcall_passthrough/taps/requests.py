@@ -1,0 +1,66 @@
+"""The tap for requests: `Session.send`."""
+
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from ..ledger.recording import Recording
+from .exchange import Call, Target, active_visit, exchange, record_whole, recorded, run_blocking
+
+
+class _RequestsCall(Call[Any]):
+    blocking = True
+
+    def __init__(self, library: Any, send: Callable[[Any], Any], request: Any, is_streamed: bool) -> None:
+        self._library, self._send, self._request, self._is_streamed = library, send, request, is_streamed
+
+    def target(self) -> Target:
+        url = urlsplit(self._request.url)
+        return Target(self._request.method, url.scheme, url.hostname or "", url.port, unquote(url.path))
+
+    def headers(self) -> Mapping[str, str]:
+        return dict(self._request.headers.lower_items())
+
+    async def body(self) -> bytes | None:
+        body = self._request.body
+        return body.encode() if isinstance(body, str) else body if isinstance(body, bytes) else None
+
+    async def send(self, body: bytes | None) -> tuple[int, Any]:
+        request = self._request
+        if body is not None:
+            request = request.copy()
+            request.body = body
+            request.prepare_content_length(body)
+        response = self._send(request)
+        return response.status_code, response
+
+    async def error_body(self, response: Any) -> bytes:
+        return bytes(response.content)
+
+    async def watch(self, response: Any, recording: Recording) -> None:
+        if not self._is_streamed:
+            await record_whole(response.content, recording, blocking=True)
+            return
+        iter_content = response.iter_content
+
+        # `content`, `json` and `iter_lines` all read through this.
+        def tee(chunk_size: int | None = 1, decode_unicode: bool = False) -> Any:
+            chunks = recorded(iter_content(chunk_size), recording)
+            return self._library.utils.stream_decode_response_unicode(chunks, response) if decode_unicode else chunks
+
+        response.iter_content = tee
+
+
+def install(library: Any) -> None:
+    send = library.Session.send
+
+    @wraps(send)
+    def tapped(session: Any, request: Any, **options: Any) -> Any:
+        if (visit := active_visit()) is None:
+            return send(session, request, **options)
+        is_streamed = options.get("stream", session.stream)
+        call = _RequestsCall(library, lambda each: send(session, each, **options), request, is_streamed)
+        return run_blocking(exchange(visit, call))
+
+    library.Session.send = tapped
