@@ -1,0 +1,221 @@
+"""A fake vendor that answers 400 unless it gets back exactly what it issued."""
+
+import base64
+import json
+import re
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple
+
+from ..asgi import START, Receive, Scope, Send, body_message, read_body, send_json
+from .vendor_apis import ChatApi, GeminiApi, MessagesApi, Object, ResponsesApi, Spoken, VendorApi
+
+_APIS: dict[str, VendorApi] = {
+    r"/chat/completions$": ChatApi(),
+    r"/messages$|awPredict$": MessagesApi(),
+    r"enerateContent$": GeminiApi(),
+    r"/responses$": ResponsesApi(),
+}
+FIELDS = tuple(name for api in _APIS.values() for name in api.fields)
+
+_UNSIGNED = "Function call is missing a thought_signature in functionCall parts."
+_NO_REASONING = "The `reasoning_content` in the thinking mode must be passed back to the API."
+# What the vendors say when a field is missing, and when it is wrong.
+_REFUSALS = {
+    "extra_content": (_UNSIGNED, "Corrupted thought signature."),
+    "thoughtSignature": (_UNSIGNED, "Corrupted thought signature."),
+    "reasoning_content": (_NO_REASONING, _NO_REASONING),
+    "reasoning_details": (
+        f"Gemini models require OpenRouter reasoning details to be preserved in each request. {_UNSIGNED}",
+        "Corrupted thought signature.",
+    ),
+    "thinking": (
+        "Expected `thinking` or `redacted_thinking`, but found `tool_use`.",
+        "Invalid `signature` in `thinking` block",
+    ),
+    "encrypted_content": (
+        "Item of type 'function_call' was provided without its required 'reasoning' item.",
+        "The encrypted content for this item could not be verified.",
+    ),
+}
+_DUMMY = re.compile(r'skip[_/]thought[_/]signature|c2tpcF90aG91Z2h0|context[_/]engineering|Y29udGV4dF9lbmdp|^"\s*"$')
+
+
+class Verdict(StrEnum):
+    KEPT = "kept"
+    MISSING = "missing"
+    ALTERED = "altered"
+    DUMMY = "dummy"
+
+
+@dataclass(frozen=True)
+class Say:
+    """What the model does next. A call is a tool's name and its arguments."""
+
+    text: str = ""
+    calls: Sequence[tuple[str, Any]] = ()
+    stop: str | None = None
+
+
+class Check(NamedTuple):
+    """How one assistant turn of a request came back."""
+
+    field: str
+    verdict: Verdict
+    has_calls: bool
+
+
+@dataclass
+class Received:
+    path: str
+    headers: dict[str, str]
+    body: bytes
+    field: str | None
+    checks: list[Check]
+    status: int = 200
+    secret: str = ""
+    """The opaque part of the field that the reply held."""
+
+    @property
+    def json(self) -> Any:
+        return json.loads(self.body)
+
+
+class FakeVendor:
+    """An ASGI app that serves all four APIs, under any prefix.
+
+    The model makes `parallel` calls of `get_weather` on each of `steps` turns and then answers, unless `script`,
+    given the number of assistant turns so far and the request, says otherwise. It knows a turn by its first call's
+    name and arguments, or by its text, so a proxy may rewrite ids.
+
+    `field` is what Chat Completions replies hold; `[field:NAME]` in a prompt overrides it. With None no reply holds
+    a field, and a request with one gets a 422. With `accepts_dummies`, the stand-ins that real vendors take pass.
+    """
+
+    def __init__(
+        self,
+        field: str | None = "extra_content",
+        *,
+        steps: int = 2,
+        parallel: int = 1,
+        ids: Literal["long", "short", "positional", "empty"] = "long",
+        accepts_dummies: bool = False,
+        script: Callable[[int, Object], Say] | None = None,
+    ) -> None:
+        if field is not None and field not in FIELDS:
+            raise ValueError(f"field must be None or one of {', '.join(FIELDS)}")
+        self.field, self.steps, self.parallel, self.ids = field, steps, parallel, ids
+        self.accepts_dummies, self.script = accepts_dummies, script or self._look_up_weather
+        self.requests: list[Received] = []
+        self._issued: dict[str, list[Any]] = {}
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        """How each turn came back in the last request."""
+        return [check.verdict for check in self.requests[-1].checks]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        path, body = scope["path"], await read_body(scope, receive, 1 << 30)
+        api = next((api for pattern, api in _APIS.items() if re.search(pattern, path)), None)
+        if api is None or not body:
+            await send_json(send, 404, {"error": {"message": f"the fake vendor does not serve {path}"}})
+            return
+        asked = re.search(rb"\[field:(\w+)\]", body)
+        name = asked[1].decode() if asked else self.field
+        name = name and (name if name in api.fields else api.fields[0])
+        received = Received(path, {key.decode(): value.decode() for key, value in scope["headers"]}, body, name, [])
+        self.requests.append(received)
+        try:
+            request = json.loads(body)
+            turns = list(api.turns(request))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            received.status = 400
+            await send_json(send, 400, api.error(f"the fake vendor cannot read the request: {error!r}", ""))
+            return
+        if refusal := self._refusal(received, request, turns):
+            received.status = 400 if name else 422
+            await send_json(send, received.status, api.error(refusal, name or ""))
+            return
+        turn, model = self._speak(received, self.script(len(turns), request)), request.get("model", "gemini-3-pro")
+        if not (request.get("stream") or "streamGenerate" in path):
+            await send_json(send, 200, api.whole(turn, model))
+            return
+        frames, content_type = list(api.frames(turn, model)), b"text/event-stream"
+        if "streamGenerate" in path and b"alt=sse" not in scope["query_string"]:
+            frames = [("," if at else "[") + frame.removeprefix("data: ") for at, frame in enumerate(frames)] + ["]"]
+            content_type = b"application/json"
+        await send({"type": START, "status": 200, "headers": [(b"content-type", content_type)]})
+        for frame in frames:
+            await send(body_message(frame.encode(), more=True))
+        await send(body_message(b"", more=False))
+
+    def _look_up_weather(self, step: int, request: Object) -> Say:
+        ticket = secrets.token_hex(4)
+        if step >= self.steps:
+            return Say(f"It is sunny (report {ticket}).")
+        return Say(calls=[("get_weather", {"city": f"City {step}.{n}-{ticket}"}) for n in range(self.parallel)])
+
+    def _speak(self, received: Received, say: Say) -> Spoken:
+        base, prefix = secrets.randbelow(800_000) + 100_000, "toolu" if received.field == "thinking" else "call"
+        ids = {"long": f"{prefix}_{secrets.token_hex(11)}%02d", "short": f"call_{base}%d", "positional": "call_%d"}
+        calls = [(ids[self.ids] % n if self.ids in ids else "", *call) for n, call in enumerate(say.calls)]
+        turn = Spoken(say.text, calls, stop=say.stop, id=secrets.token_hex(8))
+        if name := received.field:
+            # The first bytes make `+` and `/`, which tell the two base64 alphabets apart.
+            received.secret = secret = base64.b64encode(b"\xfb\xff\xfe" + secrets.token_bytes(61)).decode()
+            thought = f"Let me think about step {turn.id}."
+            detail = {"type": "reasoning.text", "text": thought, "signature": secret, "format": "unknown", "index": 0}
+            turn.state[name] = {
+                "extra_content": {"google": {"thought_signature": secret}},
+                "reasoning_content": f"{thought} {secret}",
+                "reasoning_details": [detail],
+                "thinking": [{"type": "thinking", "thinking": thought, "signature": secret}],
+            }.get(name, secret)
+            self._issued.setdefault(_content(turn), []).append(turn.state[name])
+        return turn
+
+    def _refusal(self, received: Received, request: Object, turns: list[Spoken]) -> str | None:
+        name, refusals = received.field, []
+        if name is None:
+            extras = (f"messages.{at}.{key}" for at, turn in enumerate(turns) for key in turn.state)
+            return next((f"{path}: Extra inputs are not permitted" for path in extras), None)
+        missing, wrong = _REFUSALS[name]
+        is_excused = self.accepts_dummies and (
+            name == "encrypted_content" or (request.get("thinking") or {}).get("type") == "disabled"
+        )
+        for turn in turns:
+            issued, value = self._issued.get(_content(turn), []), turn.state.get(name)
+            verdict = _judge(value, issued) if "sibling signature" not in turn.state else Verdict.ALTERED
+            if issued or value is not None or turn.calls:
+                received.checks.append(Check(name, verdict, bool(turn.calls)))
+            if verdict is Verdict.ALTERED or (verdict is Verdict.DUMMY and not self.accepts_dummies):
+                refusals.append(wrong)
+            elif verdict is Verdict.MISSING and not is_excused and (turn.calls or name == "reasoning_content"):
+                refusals.append(missing)
+        return refusals[0] if refusals else None
+
+
+def _content(turn: Spoken) -> str:
+    if not turn.calls:
+        return turn.text.strip()
+    _, name, arguments = turn.calls[0]
+    try:
+        return name + json.dumps(
+            json.loads(arguments or "{}") if isinstance(arguments, str) else arguments, sort_keys=True
+        )
+    except ValueError:
+        return name + "{}"
+
+
+def _judge(value: Any, issued: list[Any]) -> Verdict:
+    if value is None:
+        return Verdict.MISSING
+    if isinstance(value, list):  # typed clients add null keys
+        value = [{k: v for k, v in each.items() if v is not None} if isinstance(each, dict) else each for each in value]
+    if value in issued:
+        return Verdict.KEPT
+    return Verdict.DUMMY if _DUMMY.search(json.dumps(value)) else Verdict.ALTERED
