@@ -74,9 +74,8 @@ class Planner:
         ]
         if last not in stale[-1:]:  # a retry may have given it a newer record
             stale.append(last)
-        is_news = steps[last] is None
         await self._decide_all(steps, stale, afresh=False, blocking=blocking)
-        if is_news and last and not self._agrees(steps, stale):
+        if not _agree(steps, stale):
             await self._decide_all(steps, range(len(steps)), afresh=True, blocking=blocking)
         other = Kind.SHOWN if side is Kind.ISSUED else Kind.ISSUED
         history.keep(sum([s.size for s in steps]) + sum([s.size for p in turns if (s := p.steps[other])]))
@@ -87,14 +86,6 @@ class Planner:
         found = await self._visit.look_up(self._history, turns, afresh=afresh, blocking=blocking)
         for at, placed, (rows, until) in zip(which, turns, found, strict=True):
             steps[at] = placed.steps[self._kind] = self._decide(placed, rows, until)
-
-    def _agrees(self, steps: list[Step], fresh: Sequence[int]) -> bool:
-        """Whether the worker that recorded the new turns knew no more about the old ones than we do."""
-        for at in fresh:
-            step = steps[at]
-            if step.stamp and (step.after_remedy or step.parent != last_stamp(steps, at)):
-                return len(fresh) == len(steps) and not step.after_remedy
-        return True
 
     def _is_own(self, record: Record) -> bool:
         origin = record.origin
@@ -190,6 +181,13 @@ class Planner:
                     step.without_chain = self.write(placed, bare)
                 steps[at] = step.without_chain
         return steps
+
+
+def _agree(steps: Sequence[Step], fresh: Sequence[int]) -> bool:
+    """Whether the workers that recorded these turns knew no more about the earlier ones than our cache does."""
+    return not any(
+        at and steps[at].stamp and (steps[at].after_remedy or steps[at].parent != last_stamp(steps, at)) for at in fresh
+    )
 
 
 def last_stamp(steps: Sequence[Step], before: int) -> int:

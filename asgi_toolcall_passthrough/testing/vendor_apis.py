@@ -150,7 +150,11 @@ class MessagesApi(VendorApi):
 
     def frames(self, turn: Spoken, model: str) -> Iterator[str]:
         message = self.whole(turn, model)
-        start: Object = message | {"content": [], "stop_reason": None, "usage": {"input_tokens": 10, "output_tokens": 1}}
+        start: Object = message | {
+            "content": [],
+            "stop_reason": None,
+            "usage": {"input_tokens": 10, "output_tokens": 1},
+        }
         yield _event({"type": "message_start", "message": start})
         for index, block in enumerate(message["content"]):
             kind = block["type"]

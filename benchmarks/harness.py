@@ -1,0 +1,62 @@
+"""A transparent proxy over a mock transport, and the clock."""
+
+import json
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import anyio
+import httpx
+
+from asgi_toolcall_passthrough.asgi import App, Receive, Scope, Send
+
+
+class Proxy:
+    """Its vendor answers with `chunks`, and `sent` is what the vendor last got."""
+
+    def __init__(self) -> None:
+        self.http = httpx.AsyncClient(transport=httpx.MockTransport(self._vendor))
+        self.chunks: list[bytes] = []
+        self.sent = b""
+
+    def _vendor(self, request: httpx.Request) -> httpx.Response:
+        async def chunks() -> AsyncIterator[bytes]:
+            for chunk in self.chunks:
+                yield chunk
+
+        self.sent = request.content
+        kind = "application/json" if self.chunks[0].startswith(b"{") else "text/event-stream"
+        return httpx.Response(200, headers={"content-type": kind}, content=chunks())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = (await receive())["body"]
+        async with self.http.stream("POST", "https://vendor.test" + scope["path"], content=body) as response:
+            headers = [(b"content-type", response.headers["content-type"].encode())]
+            await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+            async for chunk in response.aiter_bytes():
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
+
+
+async def cpu_of_request(app: App, path: str, body: bytes) -> int:
+    """Nanoseconds of process CPU, which counts other threads too."""
+    inbox = [{"type": "http.request", "body": body}]
+    headers = [(b"authorization", b"Bearer key"), (b"content-length", b"%d" % len(body))]
+    scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
+
+    async def receive() -> Any:
+        return inbox.pop() if inbox else await anyio.sleep_forever()
+
+    async def send(message: Any) -> None:
+        pass
+
+    start = time.process_time_ns()
+    await app(scope, receive, send)
+    return time.process_time_ns() - start
+
+
+def cpu_of_round_trips(documents: list[bytes]) -> int:
+    start = time.process_time_ns()
+    for document in documents:
+        json.dumps(json.loads(document)).encode()
+    return time.process_time_ns() - start

@@ -1,0 +1,24 @@
+import logging
+
+import pytest
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def own_state_folder(tmp_path, monkeypatch):
+    """The default store must not be the developer's own."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+@pytest.fixture(autouse=True)
+def no_swallowed_fault(request, caplog):
+    """The middleware passes traffic on after a fault of its own, which would hide a bug from any test."""
+    yield
+    records = caplog.get_records("call")
+    faults = [r.getMessage() for r in records if r.name == "asgi_toolcall_passthrough" and r.levelno >= logging.ERROR]
+    assert bool(faults) == bool(request.node.get_closest_marker("reports_fault")), faults

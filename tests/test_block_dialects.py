@@ -1,0 +1,274 @@
+"""Messages, Gemini and Responses: fields that are blocks, parts or items, and must stand in their places."""
+
+import base64
+import json
+
+import pytest
+
+from asgi_toolcall_passthrough import MemoryStore
+
+from .support import GEMINI, MESSAGES, RESPONSES, Rig, assistant, chat, long_id, sig, sse, stripped, user
+
+pytestmark = pytest.mark.anyio
+
+
+def thinking(name, text="Let me think."):
+    return {"type": "thinking", "thinking": text, "signature": sig(name)}
+
+
+def tool_use(name):
+    return {"type": "tool_use", "id": long_id(name), "name": "weather", "input": {"n": name}}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def claude(*turns, **more):
+    messages = [user()]
+    for blocks in turns:
+        messages += [assistant(content=blocks), user([{"type": "tool_result", "tool_use_id": "x", "content": "ok"}])]
+    return chat(*messages, model="claude-opus-5", **more)
+
+
+def message(blocks):
+    return {"type": "message", "role": "assistant", "content": blocks}
+
+
+def message_stream(blocks):
+    events = [{"type": "message_start", "message": message([])}]
+    for index, block in enumerate(blocks):
+        key = {"thinking": "thinking", "text": "text", "tool_use": "input"}.get(block["type"])
+        start = block | ({key: type(block[key])()} if key else {}) | ({"signature": ""} if key == "thinking" else {})
+        events.append({"type": "content_block_start", "index": index, "content_block": start})
+        deltas = (
+            [{"partial_json": c} for c in json.dumps(block[key])]
+            if key == "input"
+            else [{key: c} for c in block.get(key, "")]
+        )
+        deltas += [{"signature": block["signature"]}] if key == "thinking" else []
+        events += [{"type": "content_block_delta", "index": index, "delta": each} for each in deltas]
+    return sse(*events, {"type": "message_delta", "delta": {"stop_reason": "end_turn"}}, {"type": "message_stop"})
+
+
+REDACTED = {"type": "redacted_thinking", "data": sig("r")}
+SEARCH = [{"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}, {"type": "web_search_tool_result"}]
+
+
+@pytest.mark.parametrize("reply", [message, message_stream])
+@pytest.mark.parametrize(
+    "path", [MESSAGES, "/v1/projects/p/publishers/anthropic/models/claude-opus-5@1:streamRawPredict"]
+)
+@pytest.mark.parametrize(
+    "blocks",
+    [
+        [thinking(1, ""), tool_use(1)],
+        [REDACTED, thinking(1), text("So."), tool_use(1), thinking(2), tool_use(2)],
+        [thinking(1), *SEARCH, thinking(2), *SEARCH, text("Found it.")],
+        [thinking(1), text("One."), thinking(2), text("Two.")],
+    ],
+)
+async def test_thinking_returns_to_its_place(reply, path, blocks):
+    rig = Rig()
+    await rig.post(claude(), reply(blocks), path=path)
+    assert await rig.upstream(claude(stripped(blocks)), path=path) == claude(blocks)
+
+
+@pytest.mark.parametrize(
+    ("issued", "echoed", "expected"),
+    [
+        ([thinking(1), text("Hi.")], "Hi.", None),
+        ([thinking(1), text("So."), tool_use(1)], [tool_use(1)], [thinking(1), tool_use(1)]),
+        (
+            [thinking(1), tool_use(1), thinking(2), tool_use(2)],
+            [thinking(1), thinking(2), tool_use(1), tool_use(2)],
+            None,
+        ),
+        ([thinking(1), tool_use(1)], [thinking(1) | {"signature": ""}, tool_use(1)], None),
+    ],
+)
+async def test_thinking_that_a_proxy_reshaped_is_put_right(issued, echoed, expected):
+    rig = Rig()
+    await rig.post(claude(), message(issued), path=MESSAGES)
+    assert await rig.upstream(claude(echoed), path=MESSAGES) == claude(expected or issued)
+
+
+async def three_steps(rig):
+    turns = [[thinking(n), tool_use(n)] for n in range(3)]
+    for n, blocks in enumerate(turns):
+        await rig.post(claude(*stripped(turns[:n])), message(blocks), path=MESSAGES)
+    return turns
+
+
+async def test_a_request_that_still_has_some_thinking_gets_no_more():
+    rig = Rig()
+    turns = await three_steps(rig)
+    request = claude(*stripped(turns[:2]), turns[2])
+    assert await rig.upstream(request, path=MESSAGES) == request
+    assert rig.counts == {"withheld": 2, "intact": 1}
+
+
+async def test_a_lost_record_leaves_no_gap_in_thinking():
+    class Forgetful(MemoryStore):
+        writes = 0
+
+        def write_nowait(self, entries):
+            self.writes += 1
+            if self.writes != 2:
+                self.write(entries)
+
+    store = Forgetful()
+    turns = await three_steps(Rig(store=store))
+    sent = await Rig(store=store).upstream(claude(*stripped(turns)), path=MESSAGES)
+    assert sent == claude(*stripped(turns[:2]), turns[2])
+
+
+async def test_a_signature_in_an_unfamiliar_format_passes_unchanged():
+    request = claude([{"type": "thinking", "thinking": "", "signature": "v9:§ not base64"}, tool_use(1)])
+    assert await Rig().upstream(request, path=MESSAGES) == request
+
+
+def contents(*turns):
+    answer = {"role": "user", "parts": [{"functionResponse": {"name": "weather", "response": {"ok": 1}}}]}
+    history = [
+        {"role": "user", "parts": [{"text": "Weather?"}]},
+        *({"role": "model", "parts": parts} for parts in turns),
+    ]
+    return {"contents": [*history, answer] if turns else history}
+
+
+def candidate(*parts, **more):
+    return {"candidates": [{"content": {"role": "model", "parts": list(parts)}, **more}]}
+
+
+def function_call(n, key="functionCall", **more):
+    return {key: {"name": "weather", "args": {"n": n}}, **more}
+
+
+def gemini_events(parts):
+    return [*map(candidate, parts[:-1]), candidate(parts[-1], finishReason="STOP")]
+
+
+def gemini_array(parts):
+    body = json.dumps(gemini_events(parts), indent=1).encode()
+    return [body[at : at + 4096] for at in range(0, len(body), 4096)]
+
+
+GEMINI_REPLIES = [lambda parts: candidate(*parts), lambda parts: sse(*gemini_events(parts)), gemini_array]
+
+
+@pytest.mark.parametrize("reply", GEMINI_REPLIES)
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [function_call(1, thoughtSignature=sig(1)), function_call(2), function_call(1)],
+        [{"text": "So.", "thoughtSignature": sig(1)}, function_call(1)],
+        [{"text": "It is"}, {"text": " sunny.", "thoughtSignature": sig(1)}],
+        [{"inlineData": {"mimeType": "image/png", "data": "AAAA"}, "thoughtSignature": "A" * 3_000_000}],
+    ],
+    ids=["calls", "text before a call", "text", "3 MB"],
+)
+async def test_a_gemini_signature_returns_to_its_part(reply, parts):
+    rig = Rig()
+    await rig.post(contents(), reply(parts), path=GEMINI)
+    assert await rig.upstream(contents(stripped(parts)), path=GEMINI) == contents(parts)
+
+
+async def test_a_closing_signature_gets_its_empty_part_back_however_the_text_was_kept():
+    rig, closing = Rig(), {"text": "", "thoughtSignature": sig(1)}
+    await rig.post(contents(), sse(*gemini_events([{"text": "It is"}, {"text": " sunny."}, closing])), path=GEMINI)
+    assert await rig.upstream(contents([{"text": "It is sunny."}]), path=GEMINI) == contents(
+        [{"text": "It is sunny."}, closing]
+    )
+    by_chunk = [{"text": "It is"}], [{"text": " sunny."}]
+    assert await rig.upstream(contents(*by_chunk, [{"text": ""}]), path=GEMINI) == contents(*by_chunk, [closing])
+
+
+async def test_gemini_keys_in_snake_case_and_url_safe_signatures_are_understood():
+    rig = Rig()
+    await rig.post(contents(), candidate(function_call(1, thoughtSignature=sig(1))), path=GEMINI)
+    sent = await rig.upstream(contents([function_call(1, "function_call")]), path=GEMINI)
+    assert sent == contents([function_call(1, "function_call", thoughtSignature=sig(1))])
+    url_safe = base64.urlsafe_b64encode(base64.b64decode(sig(1))).decode()
+    for echo, expected in [(url_safe, url_safe), (url_safe[:40], sig(1))]:
+        sent = await rig.upstream(contents([function_call(1, thought_signature=echo)]), path=GEMINI)
+        assert sent == contents([function_call(1, thought_signature=expected)])
+
+
+async def test_a_gemini_call_that_streams_in_pieces_is_one_call():
+    def pieces(*each):
+        return {"functionCall": {"partialArgs": list(each), "willContinue": True}}
+
+    parts = [
+        {"functionCall": {"name": "weather", "willContinue": True}, "thoughtSignature": sig(1)},
+        pieces({"jsonPath": "$.n.city", "stringValue": "Pa"}),
+        pieces({"jsonPath": "$.n.city", "stringValue": "ris"}, {"jsonPath": "$.n.days[0]", "numberValue": 2}),
+        {"functionCall": {}},
+    ]
+    rig, whole = Rig(), function_call({"city": "Paris", "days": [2]})
+    await rig.post(contents(), sse(*gemini_events(parts)), path=GEMINI)
+    assert await rig.upstream(contents([whole]), path=GEMINI) == contents([whole | {"thoughtSignature": sig(1)}])
+
+
+def reasoning(name):
+    return {"type": "reasoning", "id": f"rs_{name}", "summary": [], "encrypted_content": sig(name)}
+
+
+def item_call(name, **more):
+    return {
+        "type": "function_call",
+        "call_id": long_id(name),
+        "name": "weather",
+        "arguments": f'{{"n":{name}}}',
+        **more,
+    }
+
+
+def responses(*items, **more):
+    output = [{"type": "function_call_output", "call_id": "x", "output": "ok"}]
+    return {"model": "gpt-5", "input": [user(), *items, *output] if items else "Weather?", **more}
+
+
+def response_stream(items):
+    def reissued(tag):
+        return [item | {"encrypted_content": sig(tag)} if item["type"] == "reasoning" else item for item in items]
+
+    added = [
+        {"type": "response.output_item.added", "output_index": n, "item": i} for n, i in enumerate(reissued("added"))
+    ]
+    done = [{"type": "response.output_item.done", "output_index": n, "item": i} for n, i in enumerate(items)]
+    return sse(*added, *done, {"type": "response.completed", "response": {"output": reissued("completed")}})
+
+
+@pytest.mark.parametrize("reply", [lambda items: {"output": items}, response_stream])
+async def test_reasoning_items_return_with_the_ids_that_pair_them(reply):
+    rig, items = Rig(), [reasoning(1), item_call(1, id="fc_1"), reasoning(2), item_call(2, id="fc_2")]
+    await rig.post(responses(), reply(items), path=RESPONSES)
+    assert await rig.upstream(responses(item_call(1), item_call(2)), path=RESPONSES) == responses(*items)
+
+
+async def test_a_reasoning_item_never_returns_without_the_item_that_followed():
+    rig, said = (
+        Rig(),
+        {"type": "message", "id": "msg_1", "role": "assistant", "content": [{"type": "output_text", "text": "So."}]},
+    )
+    await rig.post(responses(), {"output": [reasoning(1), said, item_call(1, id="fc_1")]}, path=RESPONSES)
+    assert await rig.upstream(responses(item_call(1)), path=RESPONSES) == responses(item_call(1))
+
+
+async def test_the_ciphertext_of_the_closing_event_is_intact_and_that_of_the_opening_one_is_not():
+    rig, items = Rig(), [reasoning(1), item_call(1, id="fc_1")]
+    await rig.post(responses(), response_stream(items), path=RESPONSES)
+    for tag, expected in [("completed", "completed"), ("added", 1)]:
+        sent = await rig.upstream(responses(items[0] | {"encrypted_content": sig(tag)}, items[1]), path=RESPONSES)
+        assert sent["input"][1]["encrypted_content"] == sig(expected)
+
+
+async def test_histories_that_the_vendor_keeps_are_different_conversations():
+    rig, positional = Rig(), item_call(1) | {"call_id": "call_0"}
+    await rig.post(responses(previous_response_id="resp_a"), {"output": [reasoning(1), positional]}, path=RESPONSES)
+    for previous, length in [("resp_b", 3), ("resp_a", 4)]:
+        assert (
+            len((await rig.upstream(responses(positional, previous_response_id=previous), path=RESPONSES))["input"])
+            == length
+        )
