@@ -1,17 +1,31 @@
 """Give LLM vendors back the opaque state that proxies and clients drop."""
 
 from .events import Event, EventKind
+from .gateway.backends import Brave, SearXNG, Tavily, YouCom
+from .gateway.mcp import mcp_tools
+from .gateway.search import Hit, SearchBackend, WebSearch
+from .gateway.tools import Tool, ToolError
 from .middleware import ToolCallPassthroughMiddleware
 from .stores import MemoryStore, SQLiteStore, Store
 from .taps.context import RequestHandle, current_request
 
 __all__ = [
+    "Brave",
     "Event",
     "EventKind",
+    "Hit",
     "MemoryStore",
     "RequestHandle",
     "SQLiteStore",
+    "SearXNG",
+    "SearchBackend",
     "Store",
+    "Tavily",
+    "Tool",
     "ToolCallPassthroughMiddleware",
+    "ToolError",
+    "WebSearch",
+    "YouCom",
     "current_request",
+    "mcp_tools",
 ]

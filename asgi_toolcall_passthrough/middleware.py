@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Iterable
+from dataclasses import asdict
 from inspect import iscoroutinefunction
 
 from asgiref.compatibility import guarantee_single_callable
@@ -10,6 +11,9 @@ from .asgi import START, App, Message, Receive, Scope, Send, read_body, send_jso
 from .dialects import Dialects
 from .dialects.base import Dialect
 from .events import EventKind, Listener, Reporter, describe
+from .gateway.calls import Limits
+from .gateway.gateway import COUNT_TOKENS, Gateway
+from .gateway.tools import Tool
 from .ledger.cache import Cache
 from .ledger.identity import Origins
 from .ledger.shelf import Shelf
@@ -46,6 +50,12 @@ class ToolCallPassthroughMiddleware:
         on_event: Listener | None = None,
         max_body_bytes: int = 128 * _MIB,
         cache_bytes: int = 64 * _MIB,
+        tools: Iterable[Tool] = (),
+        max_rounds: int = 10,
+        max_parallel_tools: int = 5,
+        tool_timeout: float = 60,
+        max_result_bytes: int = _MIB,
+        ping_interval: float = 10,
     ) -> None:
         _require(callable(app), "app must be an ASGI application")
         for name, function in (("tenant", tenant), ("on_event", on_event)):
@@ -53,8 +63,14 @@ class ToolCallPassthroughMiddleware:
             _require(function is None or is_plain, f"{name} must be a function, and not an async one")
         for name, switch in (("recover", recover), ("observe", observe)):
             _require(isinstance(switch, bool), f"{name} must be True or False")
-        positive("max_body_bytes", max_body_bytes)
-        positive("cache_bytes", cache_bytes)
+        limits = Limits(max_rounds, max_parallel_tools, tool_timeout, max_result_bytes, ping_interval)
+        for name, number in {"max_body_bytes": max_body_bytes, "cache_bytes": cache_bytes, **asdict(limits)}.items():
+            positive(name, number)
+            _require(isinstance(number, int) or not name.startswith("max_"), f"{name} must be a whole number")
+        tools = list(tools) if isinstance(tools, Iterable) else [None]
+        _require(all(isinstance(tool, Tool) for tool in tools), "tools must be a list of Tool objects")
+        _require(len({tool.name for tool in tools}) == len(tools), "tools must have different names")
+        _require(not (tools and observe), "observe changes nothing, so it cannot be used with tools")
         fields = _names(fields, "fields must be a list of key names")
         _require(_MESSAGE_KEYS.isdisjoint(fields), "fields must not name a standard key of a message")
         usage = 'same_origin must be a list of lists of hosts, such as [["eu.example.com", "us.example.com:8443"]]'
@@ -64,24 +80,26 @@ class ToolCallPassthroughMiddleware:
 
         self.app: App = guarantee_single_callable(app)  # type: ignore[no-untyped-call]
         self._tenant = tenant
+        self._gateway = Gateway(tools, limits) if tools else None
         report, cache = Reporter([on_event] if on_event else []), Cache(cache_bytes)
         shelf = Shelf(GuardedStore(open_store(store), report), cache, report)
         self._ledger = Ledger(Dialects(fields), Origins(groups), shelf, cache, report, recover, observe, max_body_bytes)
         install_taps()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if WRAPPED in scope:
-            await self.app(scope, receive, send)
-            return
-        is_post = scope["type"] == "http" and scope["method"] == "POST"
-        dialect = self._ledger.dialects.for_path(scope["path"]) if is_post else None
-        tenant = self._name_tenant(scope) if dialect else None
-        if dialect and tenant:
+        is_wrapped = WRAPPED in scope
+        dialect = None
+        if scope["type"] == "http" and scope["method"] == "POST" and (self._gateway or not is_wrapped):
+            path = scope["path"].removesuffix(COUNT_TOKENS) if self._gateway else scope["path"]
+            dialect = self._ledger.dialects.for_path(path)
+        if dialect and (tenant := self._name_tenant(scope)):
             await self._serve(dialect, tenant, scope, receive, send)
-            return
-        # A server can start a request in the context that an earlier one on its connection left behind.
-        with RequestHandle(None).bind():
+        elif is_wrapped:
             await self.app(scope, receive, send)
+        else:
+            # A server can start a request in the context that an earlier one on its connection left behind.
+            with RequestHandle(None).bind():
+                await self.app(scope, receive, send)
 
     def close(self) -> None:
         """Let go of the store's connections. Not needed at exit, and a later request opens them again."""
@@ -104,11 +122,11 @@ class ToolCallPassthroughMiddleware:
             )
             await send_json(send, 413, dialect.error(413, message))
             return
-        if body is not None:
-            counts: Counter[EventKind] = Counter()
-            await respond(
-                self.app, Visit(ledger, tenant, counts), dialect, body, scope, receive, _with_counts(send, counts)
-            )
+        if body is None:
+            return
+        visit = Visit(ledger, tenant)
+        serve = self._gateway.serve if self._gateway else respond
+        await serve(self.app, visit, dialect, body, scope, receive, _with_counts(send, visit.counts))
 
 
 def _with_counts(send: Send, counts: Counter[EventKind]) -> Send:

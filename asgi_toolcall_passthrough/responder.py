@@ -38,13 +38,22 @@ WRAPPED = "asgi_toolcall_passthrough.wrapped"
 
 
 async def respond(
-    app: App, visit: Visit, dialect: Dialect, body: bytes, scope: Scope, receive: Receive, send: Send
+    app: App,
+    visit: Visit,
+    dialect: Dialect,
+    body: bytes,
+    scope: Scope,
+    receive: Receive,
+    send: Send,
+    *,
+    is_rewritten: bool = False,
 ) -> None:
+    """`is_rewritten`: the body is not the one that the scope's headers describe."""
     repair = await _open(visit, dialect, body, scope["path"])
     token = current.set(visit)
     try:
         while True:
-            edited = repair.body if repair and repair.is_edited else None
+            edited = repair.body if repair and repair.is_edited else body if is_rewritten else None
             inner = (dict(scope) if visit.ledger.observe else inner_scope(scope, edited)) | {WRAPPED: True}
             reply = _Reply(visit, repair, send) if repair else None
             try:

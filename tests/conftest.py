@@ -2,6 +2,8 @@ import logging
 
 import pytest
 
+from asgi_toolcall_passthrough.testing import serve
+
 
 @pytest.fixture
 def anyio_backend():
@@ -22,3 +24,20 @@ def no_swallowed_fault(request, caplog):
     records = caplog.get_records("call")
     faults = [r.getMessage() for r in records if r.name == "asgi_toolcall_passthrough" and r.levelno >= logging.ERROR]
     assert bool(faults) == bool(request.node.get_closest_marker("reports_fault")), faults
+
+
+class Switch:
+    """Lets tests share a running server: each sets `app`."""
+
+    app = None
+
+    async def __call__(self, scope, receive, send):
+        if scope["type"] == "http":
+            await self.app(scope, receive, send)
+
+
+@pytest.fixture(scope="session")
+def servers():
+    front, back = Switch(), Switch()
+    with serve(front) as front.url, serve(back) as back.url:
+        yield front, back

@@ -2,28 +2,11 @@
 
 import pytest
 
-from asgi_toolcall_passthrough.testing import FakeVendor, Verdict, serve
+from asgi_toolcall_passthrough.testing import FakeVendor, Verdict
 
 from .proxies import APIS, Translator, chat_gateway, example
 from .sdk_loops import API_ERRORS, LOOPS, chat_loop, responses_loop
 from .support import Forwarder, http_for, stripped, wrap
-
-
-class Switch:
-    """Lets the tests share running servers."""
-
-    app = None
-
-    async def __call__(self, scope, receive, send):
-        if scope["type"] == "http":
-            await self.app(scope, receive, send)
-
-
-@pytest.fixture(scope="module")
-def servers():
-    front, back = Switch(), Switch()
-    with serve(front) as front.url, serve(back) as back.url:
-        yield front, back
 
 
 def assert_cured(servers, vendor, bare, loop, wrapped=None):

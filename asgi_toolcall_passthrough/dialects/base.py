@@ -44,6 +44,7 @@ class Request(Struct, kw_only=True):
     model: str | None = None
     stream: Any = None
     system: Any = None
+    tools: Raw = msgspec.field(default_factory=Raw)
     continues: Any = None
     """Names history that the vendor keeps."""
 

@@ -38,8 +38,8 @@ class Placed:
     """How many user messages come before it."""
     size: int
     id_rows: list[Row] | None = None
-    steps: list[Any] = field(default_factory=lambda: [None, None])
-    """What was last decided for it, at edge 2 and at edge 1."""
+    steps: list[Any] = field(default_factory=lambda: [None, None, None])
+    """What was last decided for it, at edge 2, at edge 1 and by the gateway loop."""
 
 
 @dataclass(slots=True)

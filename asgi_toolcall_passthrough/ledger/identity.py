@@ -87,5 +87,9 @@ def content_rows(tenant: bytes, turn: Turn, setting: Setting) -> list[Row]:
     ]
 
 
+def reply_key(tenant: bytes, reply_id: str) -> bytes:
+    return _key(tenant, "reply", reply_id)
+
+
 def _key(tenant: bytes, *identity: object) -> bytes:
     return blake2b(_pack(identity), digest_size=KEY_NAME_BYTES + 32, key=tenant).digest()

@@ -46,10 +46,10 @@ Filing = tuple[Record, list[bytes]]
 class Visit:
     """What the four edges of one request share."""
 
-    def __init__(self, ledger: Ledger, tenant: bytes, counts: Counter[EventKind] | None = None) -> None:
+    def __init__(self, ledger: Ledger, tenant: bytes) -> None:
         self.ledger = ledger
         self.tenant = tenant
-        self.counts = Counter() if counts is None else counts
+        self.counts: Counter[EventKind] = Counter()
         self.client: History | None = None
         self.replies: list[ReplyReader] = []
         """The vendor's replies, from edge 3."""
@@ -73,6 +73,13 @@ class Visit:
             self.report(EventKind.SKIPPED, detail=_UNREAD[type(error)])
         else:
             self.report_fault(error, "reading a reply")
+
+    def next_round(self, our_blocks: set[int]) -> "Visit":
+        """For one round of the gateway loop, which shares its counts and what has been read."""
+        visit = Visit(self.ledger, self.tenant)
+        visit.counts, visit.client, visit.our_blocks = self.counts, self.client, set(our_blocks)
+        visit._read, self._read = self._read, {}
+        return visit
 
     def close(self) -> None:
         """A context that outlives the request must not keep its body alive."""

@@ -1,0 +1,1 @@
+"""Tools that the gateway owns, and the loop that runs them."""

@@ -1,0 +1,90 @@
+"""Run one round's calls."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import anyio
+
+from ..events import EventKind, describe
+from ..wire.values import dump
+from .tools import Outcome, Tool, ToolError
+
+_CUT = "\n[The result was cut here: it is too long.]"
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_rounds: int
+    max_parallel_tools: int
+    tool_timeout: float
+    max_result_bytes: int
+    ping_interval: float
+
+
+@dataclass(slots=True)
+class Declared:
+    """A gateway tool, as one request declared it."""
+
+    tool: Tool
+    is_native: bool = False
+    """Declared as the vendor's own search, whose calls and results the client is shown."""
+    uses_left: float = float("inf")
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: Any
+    """JSON text, or a parsed value."""
+
+    def parsed(self) -> Any:
+        """Plain Python values, or None if the model wrote no JSON."""
+        try:
+            return json.loads((self.arguments or "{}") if isinstance(self.arguments, str) else dump(self.arguments))
+        except (ValueError, RecursionError):
+            return None
+
+
+async def run_calls(
+    calls: Sequence[ToolCall], declared: Mapping[str, Declared], limits: Limits, report: Callable[..., None]
+) -> list[Outcome]:
+    outcomes = [Outcome("The limit on searches is reached. Answer with what you have.", "max_uses_exceeded")] * len(
+        calls
+    )
+    slots = anyio.Semaphore(limits.max_parallel_tools)
+
+    async def run(position: int, tool: Tool) -> None:
+        async with slots:
+            outcomes[position], problem = await _run(tool, calls[position], limits)
+        report(EventKind.TOOL_FAILED if problem else EventKind.TOOL_CALL, detail=f"{tool.name} {problem}".strip())
+
+    async with anyio.create_task_group() as tasks:
+        for position, call in enumerate(calls):
+            if (each := declared[call.name]).uses_left >= 1:
+                each.uses_left -= 1
+                tasks.start_soon(run, position, each.tool)
+    return outcomes
+
+
+async def _run(tool: Tool, call: ToolCall, limits: Limits) -> tuple[Outcome, str]:
+    """The outcome, and for a failure its cause in words that can be logged."""
+    with anyio.move_on_after(limits.tool_timeout):
+        try:
+            value = await tool.call(call.parsed())
+            return Outcome(_capped(tool.describe_result(value), limits.max_result_bytes), value=value), ""
+        except ToolError as error:
+            cause = str(error) if error.is_loggable else error.code
+            return Outcome(_capped(str(error), limits.max_result_bytes) or "The tool failed.", error.code), cause
+        except Exception as error:
+            return Outcome(f"The tool failed ({type(error).__name__}).", "unavailable"), describe(error)
+    cause = f"timed out after {limits.tool_timeout:g} s"
+    return Outcome(f"The tool {cause}.", "unavailable"), cause
+
+
+def _capped(text: str, limit: int) -> str:
+    encoded = text[: limit + 1].encode(errors="replace")
+    if len(encoded) <= limit:
+        return encoded.decode()
+    return (encoded[: max(0, limit - len(_CUT))].decode(errors="ignore") + _CUT)[:limit]

@@ -1,0 +1,66 @@
+"""Decide what a request needs: the loop, only its history translated back, or nothing."""
+
+from collections.abc import Iterable
+
+from ..asgi import App, Receive, Scope, Send, inner_scope, replay, send_json, share_routing
+from ..dialects.base import Dialect
+from ..ledger.visit import Visit
+from ..responder import respond
+from ..taps.context import RequestHandle
+from .calls import Limits
+from .loop import Loop
+from .request import LoopRequest
+from .shapes import SHAPES
+from .shapes.base import Refusal
+from .tools import Tool
+
+COUNT_TOKENS = "/count_tokens"
+
+
+class Gateway:
+    def __init__(self, tools: Iterable[Tool], limits: Limits) -> None:
+        self._tools = {tool.name: tool for tool in tools}
+        self._limits = limits
+
+    async def serve(
+        self, app: App, visit: Visit, dialect: Dialect, body: bytes, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        request, first = None, body
+        try:
+            history = visit.client = visit.history(dialect, body)
+            if history and (shape := SHAPES.get(dialect.name)):
+                request = LoopRequest(visit, history, shape)
+                await request.prepare(self._tools)
+                first = request.body(is_last=False)
+        except Refusal as refusal:
+            await send_json(send, 400, dialect.error(400, str(refusal)))
+            return
+        except Exception as error:
+            request = None
+            visit.report_fault(error, "preparing the gateway loop")
+        # Bound to no request: a tool's own calls to a model are none of this conversation's business.
+        with RequestHandle(None).bind():
+            if scope["path"].endswith(COUNT_TOKENS):
+                await app(scope if first is body else inner_scope(scope, first), replay(first, receive), send)
+            elif request and request.declared:
+                await self._loop(app, visit, request, body, scope, receive, send)
+            else:
+                await respond(app, visit, dialect, first, scope, receive, send, is_rewritten=first is not body)
+
+    async def _loop(
+        self, app: App, visit: Visit, request: LoopRequest, body: bytes, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        snapshot, state = dict(scope), dict(scope.get("state", {}))
+        extensions = {k: v for k, v in (scope.get("extensions") or {}).items() if k != "http.response.trailers"}
+
+        async def call_app(round_body: bytes, our_blocks: set[int], round_receive: Receive, round_send: Send) -> None:
+            round_visit = visit.next_round(our_blocks)
+            own = snapshot | {"state": dict(state), "extensions": extensions}
+            is_rewritten = round_body is not body
+            await respond(
+                app, round_visit, request.dialect, round_body, own, round_receive, round_send, is_rewritten=is_rewritten
+            )
+            share_routing(own, scope)
+            scope["state"].update(own["state"])
+
+        await Loop(visit, request, self._limits, call_app, send).run(receive)

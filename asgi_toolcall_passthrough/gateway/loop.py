@@ -1,0 +1,199 @@
+"""Call the app, run the tools, feed the results back, and repeat: the one driver for every API."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+
+import anyio
+import anyio.lowlevel
+
+from ..asgi import BODY, DESCRIBES_BODY, Message, Receive, Send, body_message, header, send_json, without
+from ..events import EventKind
+from ..ledger.visit import Visit
+from ..wire.values import Object
+from .calls import Limits, ToolCall, run_calls
+from .request import LoopRequest
+from .round import Round
+from .shapes.base import stated_error
+from .tools import Outcome
+
+CallApp = Callable[[bytes, set[int], Receive, Send], Awaitable[None]]
+"""Sends one round through the four edges, given its body and the marks of the thinking blocks that we put in it."""
+
+
+class Loop:
+    def __init__(self, visit: Visit, request: LoopRequest, limits: Limits, call_app: CallApp, send: Send) -> None:
+        self._visit, self._request, self._limits, self._call_app, self._send = visit, request, limits, call_app, send
+        self._shape = request.shape
+        self._composer = self._shape.composer(self._shape, request.declared)
+        self._round: Round | None = None
+        self._tools = anyio.CancelScope()
+        self._is_streaming = self._is_finished = self._is_waiting = self._must_resend = False
+        self._client_left = False
+        self._error: Exception | None = None
+
+    async def run(self, receive: Receive) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._watch_client, receive)
+            if self._request.is_streamed:
+                tasks.start_soon(self._keep_alive)
+            try:
+                while not (self._is_finished or self._client_left):
+                    await self._run_round()
+            except Exception as error:  # a task group would wrap it, and servers know their own errors by type
+                self._error = error
+            tasks.cancel_scope.cancel()
+        if self._error:
+            if self._composer.rounds > 1 or self._is_streaming:
+                with contextlib.suppress(OSError):
+                    await self._fail(500, {"message": "The gateway's upstream call failed."})
+            raise self._error
+
+    async def _watch_client(self, receive: Receive) -> None:
+        """The one reader of the real `receive`. While tools run, nobody else would notice a disconnect."""
+        while (await receive())["type"] != "http.disconnect":
+            await anyio.lowlevel.checkpoint()
+        self._leave()
+
+    def _leave(self) -> None:
+        self._client_left = True
+        self._tools.cancel()
+        if self._round:
+            self._round.is_over.set()
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await anyio.sleep(self._limits.ping_interval)
+            if self._is_waiting:
+                try:
+                    await self._send(body_message(self._composer.ping, more=True))
+                except OSError:
+                    return self._leave()
+
+    async def _run_round(self) -> None:
+        composer, request = self._composer, self._request
+        if not self._must_resend:
+            composer.begin_round()
+        self._must_resend = False
+        self._visit.report(EventKind.GATEWAY_ROUND, 1, request.dialect.name)
+        limit = self._visit.ledger.max_body_bytes
+        this = self._round = Round(composer, limit, self._on_start, self._forward, self._on_end)
+
+        async def receive() -> Message:
+            await this.is_over.wait()
+            return {"type": "http.disconnect"}
+
+        # Tools run only once this has returned: an app that crashes can still end its stream cleanly.
+        await self._call_app(request.body(is_last=self._is_last), request.recall.our_blocks, receive, this.send)
+        if self._is_finished or self._client_left or self._must_resend:
+            return
+        if not this.has_ended:
+            await self._fail(502, {"message": "The model's reply ended early."})
+            return
+        with anyio.CancelScope() as self._tools:
+            await self._run_tools(this)
+
+    @property
+    def _is_last(self) -> bool:
+        return self._composer.rounds >= self._limits.max_rounds
+
+    async def _on_start(self, this: Round) -> None:
+        kind = header(this.start, b"content-type").lower()
+        this.is_stream = this.status == 200 and (
+            "event-stream" in kind or (self._request.is_streamed and "json" not in kind)
+        )
+        if self._composer.rounds == 1 and this.is_stream:
+            self._is_streaming = True
+            headers = without(this.start.get("headers", ()), DESCRIBES_BODY | {b"content-encoding"})
+            await self._send({**this.start, "headers": headers, "trailers": False})
+        elif this.status == 200 and this.is_stream != self._is_streaming:
+            this.is_stream, this.problem = False, "The model's reply changed between streamed and buffered."
+
+    async def _forward(self, frames: bytes) -> None:
+        if frames and self._is_streaming:
+            self._is_waiting = False
+            await self._send({"type": BODY, "body": frames, "more_body": True})
+
+    async def _on_end(self, this: Round) -> None:
+        """Answer now unless there are tools to run. The app returns only after its background tasks."""
+        composer = self._composer
+        is_first = composer.rounds == 1 and not this.is_stream
+        if is_first and this.status == 400 and self._request.fill_gap(stated_error(this.plain_body)):
+            self._must_resend = True
+        elif is_first and not this.is_cut and (this.status != 200 or this.problem or composer.is_untouched):
+            self._is_finished = True
+            await self._send({**this.start, "trailers": False})
+            await self._send(body_message(bytes(this.held), more=False))
+        elif this.status != 200:
+            await self._fail(this.status, stated_error(this.plain_body), this)
+        elif composer.failed:
+            await self._end_stream(b"")
+        elif this.problem or not composer.ended:
+            await self._fail(502, {"message": this.problem or "The model's stream ended early."})
+        elif not (composer.hides_calls and composer.is_whole) or self._is_last:
+            parts = [] if composer.is_untouched else composer.visible_parts()
+            await self._finish(this, parts, parts, [])
+        else:
+            self._is_waiting = self._is_streaming
+
+    async def _run_tools(self, this: Round) -> None:
+        composer, shape, declared = self._composer, self._shape, self._request.declared
+        parts, visible = composer.parts(), composer.visible_parts()
+        calls = [call for call in map(shape.call_of, parts) if call and call.name in declared]
+        searches = [at for at, call in enumerate(calls) if declared[call.name].is_native]
+        before = len(composer.earlier)
+        composer.earlier += visible
+        composer.shows_searches |= bool(searches)
+        await self._forward(b"".join([composer.search_begins(calls[at]) for at in searches[:1]]) + composer.ping)
+        self._is_waiting = self._is_streaming
+        outcomes = await run_calls(calls, declared, self._limits, self._visit.report)
+        await self._show_searches([(calls[at], outcomes[at]) for at in searches])
+        results = [shape.result(call.id, outcome) for call, outcome in zip(calls, outcomes, strict=True)]
+        parts = [shape.with_empty_input(part) if self._is_malformed(part) else part for part in parts]
+        if composer.has_client_calls():
+            composer.earlier, shown = composer.earlier[:before], composer.earlier[before:]
+            await self._finish(this, shown, parts, results)
+        else:
+            self._request.extend(parts, calls, results)
+            self._is_waiting = self._is_streaming
+
+    def _is_malformed(self, part: Object) -> bool:
+        call = self._shape.call_of(part)
+        return call is not None and call.name in self._request.declared and not isinstance(call.parsed(), dict)
+
+    async def _show_searches(self, searches: Sequence[tuple[ToolCall, Outcome]]) -> None:
+        """Each call with its result. The first call was shown before the tools ran."""
+        for position, (call, outcome) in enumerate(searches):
+            begin = self._composer.search_begins(call) if position else b""
+            await self._forward(begin + self._composer.search_ends(outcome))
+
+    async def _finish(self, this: Round, shown: list[Object], last: list[Object], pending: list[Object]) -> None:
+        composer, request = self._composer, self._request
+        if self._is_streaming or composer.shows_searches:
+            shown = composer.earlier + shown
+        if request.hidden or pending:
+            try:
+                await request.recall.remember(shown, request.hidden, last, pending, composer.reply_ids())
+            except Exception as error:
+                self._visit.report_fault(error, "remembering hidden rounds")
+        if self._is_streaming:
+            await self._end_stream(composer.last_frames(shown))
+        else:
+            document = composer.document(shown)
+            self._is_finished = True
+            await send_json(self._send, 200, document, this.start.get("headers", ()))
+
+    async def _end_stream(self, frames: bytes) -> None:
+        self._is_finished, self._is_waiting = True, False
+        await self._send(body_message(frames, more=False))
+
+    async def _fail(self, status: int, stated: Object, this: Round | None = None) -> None:
+        if self._is_finished or self._client_left:
+            return
+        status = status if status >= 400 else 502
+        error = self._request.dialect.error(status, f"The model's call failed with status {status}.")
+        error["error"] |= {key: value for key, value in stated.items() if key in error["error"]}
+        if self._is_streaming:
+            await self._end_stream(self._composer.error_frames(error))
+        else:
+            self._is_finished = True
+            await send_json(self._send, status, error, this.start.get("headers", ()) if this else ())

@@ -1,0 +1,148 @@
+"""Remember the rounds that the client did not see, and put them back into its later requests."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from ..dialects.base import Dialect, Role
+from ..dialects.turns import Field, Turn
+from ..ledger.history import History, Placed
+from ..ledger.identity import Origin, reply_key
+from ..ledger.matching import choose
+from ..ledger.records import Kind, Record
+from ..ledger.rules import chain_marks
+from ..ledger.visit import Visit
+from ..wire.values import UNREADABLE, Object, encode, parse
+from .shapes.base import Shape
+
+_ANYWHERE = Origin("", "")
+_SLOT = 2
+_Rounds = tuple[list[Any], list[Any], list[Any]]
+"""History entries, the results that they still lack, and the parts of the last one."""
+
+
+def read_turns(dialect: Dialect, entries: Sequence[Object], *, joined: bool = False) -> list[Turn]:
+    read = [dialect.read_entry(Raw(encode(entry))) for entry in entries]
+    groups = [parts for role, parts in read if role is Role.ASSISTANT]
+    return [dialect.read_turn(parts) for parts in ([[p for parts in groups for p in parts]] if joined else groups)]
+
+
+def thinking_marks(dialect: Dialect, entries: Sequence[Object]) -> frozenset[int]:
+    return chain_marks(field for turn in read_turns(dialect, entries) for field in turn.fields)
+
+
+class Recall:
+    def __init__(self, visit: Visit, history: History, shape: Shape) -> None:
+        self._visit, self._history, self._shape = visit, history, shape
+        self.our_blocks: set[int] = set()
+
+    async def remember(
+        self, shown: list[Object], hidden: list[Object], last: list[Object], pending: list[Object], ids: Any
+    ) -> None:
+        """`hidden`: the entries before the last round. `last`: its parts. `pending`: results for our calls in it."""
+        visit, history = self._visit, self._history
+        (turn,) = read_turns(history.dialect, self._shape.entries_of(shown), joined=True)
+        rounds = {"hidden": hidden, "last": last, "pending": pending, "showed_thinking": bool(chain_marks(turn.fields))}
+        rounds |= {"last_id": ids[1]} if ids else {}
+        turn = replace(turn, fields=(Field("rounds", rounds),))
+        record, keys = visit.filing(Kind.ROUNDS, turn, history.setting, _ANYWHERE, history.dialect)
+        await visit.file([(record, keys + ([reply_key(visit.tenant, ids[0])] if ids else []))], blocking=False)
+
+    async def continued(self, reply_id: str) -> Object | None:
+        """The rounds behind a reply that a request names instead of repeating it."""
+        key = reply_key(self._visit.tenant, reply_id)
+        records = (await self._visit.ledger.shelf.read([key], blocking=False))[key].records
+        return records[0].fields[0].value if records else None
+
+    async def entries(self, *, with_hidden: bool) -> list[Any] | None:
+        """The history as the model should see it, or None if that is how it stands."""
+        history, shape = self._history, self._shape
+        records = await self._records() if with_hidden else [None] * len(history.turns)
+        has_marks = bool(shape.search_mark) and shape.search_mark.encode() in history.document.body
+        if not has_marks and not any(records):
+            return None
+        entries: list[Any] = list(history.document.entries)
+        ends = [*(placed.start for placed in history.turns[1:]), len(entries) - history.lead]
+        changed = False
+        for placed, record, end in reversed(list(zip(history.turns, records, ends, strict=True))):
+            own = history.entries_of(placed)
+            if record or (has_marks and any(shape.search_mark.encode() in bytes(entry) for entry in own)):
+                start, stop, end = (history.lead + at for at in (placed.start, placed.stop, end))
+                try:
+                    echo = shape.parts_of([parse(entry) for entry in own])
+                    found = (record and self._put_back(placed, echo, record.fields[0].value)) or self._unshow(echo)
+                    if found:
+                        entries[start:end], changed = self._joined(*found, entries[stop:end]), True
+                except UNREADABLE:  # judging a malformed turn is the vendor's job
+                    continue
+        return entries if changed else None
+
+    async def _records(self) -> list[Record | None]:
+        history, now = self._history, time.monotonic()
+        stale = [
+            placed
+            for placed in history.turns
+            if not (known := placed.steps[_SLOT])
+            or known[0] < now
+            or known[1] != history.system
+            or placed is history.turns[-1]
+        ]
+        for placed, (rows, until) in zip(stale, await self._visit.look_up(history, stale, blocking=False), strict=True):
+            record = choose(rows, Kind.ROUNDS, placed.turn, history.setting_of(placed), lambda _: True).record
+            if record and not placed.steps[_SLOT]:
+                placed.size += 2 * len(encode(record.fields))
+            placed.steps[_SLOT] = until, history.system, record
+        history.keep(0)
+        found = [placed.steps[_SLOT][2] for placed in history.turns]
+        return [record if record and record.dialect == history.dialect.name else None for record in found]
+
+    def _put_back(self, placed: Placed, echo: list[Object], rounds: Object) -> _Rounds | None:
+        shape, dialect = self._shape, self._history.dialect
+        answered = {shape.answers(result) for result in rounds["pending"]}
+        theirs = [
+            at for at, part in enumerate(rounds["last"]) if (call := shape.call_of(part)) and call.id not in answered
+        ]
+        # The client's own calls stand as it sends them: it may have renamed or edited them.
+        echoed = [part for part in echo if shape.call_of(part)]
+        if len(echoed) != len(theirs):
+            return None
+        last = [dict(zip(theirs, echoed, strict=True)).get(at, part) for at, part in enumerate(rounds["last"])]
+        entries = [*rounds["hidden"], *shape.entries_of(last)]
+        kept = chain_marks(placed.turn.fields)
+        if rounds["showed_thinking"] and not kept:  # it may have been taken out on purpose; the ledger decides
+            entries = [each for entry in entries for each in _without_thinking(dialect, entry)]
+        else:
+            self.our_blocks |= thinking_marks(dialect, entries) - kept
+        return entries, rounds["pending"], last
+
+    def _unshow(self, echo: list[Object]) -> _Rounds | None:
+        """Turn the native searches that we showed back into calls and results, with no record."""
+        shape = self._shape
+        entries: list[Any] = []
+        parts: list[Object] = []
+        results: list[Object] = []
+        for part in echo:
+            call, result = shape.unshow(part) or (None, None)
+            if results and not (call or result):
+                entries += self._joined(shape.entries_of(parts), results, parts, [])
+                parts, results = [], []
+            parts += [call] if call else [] if result else [part]
+            results += [result] if result else []
+        return (entries + shape.entries_of(parts), results, parts) if entries or results else None
+
+    def _joined(self, entries: list[Any], results: list[Any], last: list[Any], following: list[Any]) -> list[Any]:
+        if not results:
+            return entries + following
+        order = [call.id for call in map(self._shape.call_of, last) if call]
+        return entries + self._shape.with_results(results, [parse(entry) for entry in following], order)
+
+
+def _without_thinking(dialect: Dialect, entry: Object) -> list[Any]:
+    for turn in read_turns(dialect, [entry]):
+        kept = [field for field in turn.fields if not field.chained]
+        if len(kept) < len(turn.fields):
+            return [Raw(bytes(each)) for each in dialect.write_turn([Raw(encode(entry))], turn, kept)]
+    return [entry]

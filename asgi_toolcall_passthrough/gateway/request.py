@@ -1,0 +1,130 @@
+"""The client's request, as each round sends it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from ..ledger.history import History
+from ..ledger.visit import Visit
+from ..wire.values import REMOVE, UNREADABLE, Object, decoder, elements, members, parse, splice, view
+from .calls import Declared, ToolCall
+from .recall import Recall, thinking_marks
+from .shapes.base import Refusal, Shape
+from .tools import Outcome, Tool
+
+_SETTINGS = ("background", "conversation", "n", "tool_choice")
+
+
+class _Named(Struct, gc=False):
+    """Enough of a declaration to tell that it is not ours. Clients declare dozens, with long schemas."""
+
+    type: Any = None
+    name: Any = None
+    function: "_Named | None" = None
+
+
+_NAMES = decoder(list[_Named])
+
+
+class LoopRequest:
+    def __init__(self, visit: Visit, history: History, shape: Shape) -> None:
+        self.shape, self.dialect = shape, history.dialect
+        self.recall = Recall(visit, history, shape)
+        self.declared: dict[str, Declared] = {}
+        self.hidden: list[Object] = []
+        """The entries that the rounds so far have added."""
+        self.is_streamed = bool(history.document.view.stream)
+        self._history = history
+        self._edits: Object = {}
+        self._client_tools: list[Raw] = []
+        self._settings: Object = {}
+        self._newest: list[Object] = []
+        self._gaps_filled = 0
+
+    async def prepare(self, tools: Mapping[str, Tool]) -> None:
+        """Raises `Refusal`."""
+        history, shape, key = self._history, self.shape, self.dialect.history_key
+        self._declare(tools)
+        if (entries := await self.recall.entries(with_hidden=bool(self.declared))) is not None:
+            self._edits[key] = entries
+        reply_id = history.document.view.continues
+        if shape.continuation_key and isinstance(reply_id, str):
+            rounds = await self.recall.continued(reply_id)
+            if rounds and self._setting(shape.continuation_key):
+                order = [call.id for call in map(shape.call_of, rounds["last"]) if call]
+                self._edits[shape.continuation_key] = rounds["last_id"]
+                self._prepend(rounds["pending"], order)
+
+    def _setting(self, name: str) -> Any:
+        if not self._settings:
+            self._settings = members(self._history.document.body)
+        return parse(self._settings[name]) if name in self._settings else None
+
+    def _declare(self, tools: Mapping[str, Tool]) -> None:
+        declarations = self._history.document.view.tools
+        try:
+            names = view(declarations, _NAMES)
+            suspects = [(each.function or each).name in tools or "web_search" in str(each.type) for each in names]
+            specs: list[Any] = elements(declarations) if any(suspects) else []
+            found = [self.shape.declare(parse(spec), tools) if suspects[at] else None for at, spec in enumerate(specs)]
+        except UNREADABLE:  # no tools, or malformed ones: that is for the vendor to judge
+            return
+        if not any(found):
+            return
+        self.declared = {ours[0]: ours[1] for ours in found if ours}
+        self._client_tools = [spec for spec, ours in zip(specs, found, strict=True) if not ours]
+        taken = [(name.function or name).name for name, ours in zip(names, found, strict=True) if not ours]
+        if clash := self.declared.keys() & taken or (len(self.declared) + len(taken) < len(specs) and self.declared):
+            raise Refusal(f"Two tools have the same name, and this gateway runs one of them ({', '.join(clash)}).")
+        self.shape.check({name: self._setting(name) for name in _SETTINGS})
+        if any(ours and ours[2] != parse(spec) for spec, ours in zip(specs, found, strict=True)):
+            self._edits["tools"] = [ours[2] if ours else spec for spec, ours in zip(specs, found, strict=True)]
+        choice = self._setting("tool_choice")
+        self._choice = self.shape.model_choice(choice, self.declared)
+        if self._choice != choice:
+            self._edits["tool_choice"] = self._choice
+
+    def _entries(self) -> list[Any]:
+        document = self._history.document
+        if isinstance(document.view.entries, str):
+            return self._edits.get(self.dialect.history_key) or [{"role": "user", "content": document.view.entries}]
+        return list(self._edits.get(self.dialect.history_key, document.entries))
+
+    def _prepend(self, results: Sequence[Object], order: Sequence[str]) -> None:
+        if results:
+            entries = [parse(entry) if isinstance(entry, Raw) else entry for entry in self._entries()]
+            self._edits[self.dialect.history_key] = self.shape.with_results(results, entries, order)
+
+    def fill_gap(self, error: Object) -> bool:
+        """The app keeps a call of ours whose result we no longer have. Say so to the model, and go on."""
+        call_id = self.shape.unanswered_call(error)
+        is_theirs = not call_id or call_id.encode() in self.body(is_last=False)
+        if is_theirs or self._gaps_filled >= 5 or not self._history.document.view.continues:
+            return False
+        self._gaps_filled += 1
+        self._prepend([self.shape.result(call_id or "", Outcome("This result is no longer available."))], [])
+        return True
+
+    def extend(self, parts: Sequence[Object], calls: Sequence[ToolCall], results: Sequence[Object]) -> None:
+        """Add a round that called only our tools."""
+        shape, said = self.shape, self.shape.entries_of(parts)
+        self._newest = shape.with_results(results, [], [call.id for call in calls])
+        self.hidden += said + self._newest
+        self.recall.our_blocks |= thinking_marks(self.dialect, said)
+        if shape.forced_name(self._choice) in ("", *(call.name for call in calls)):
+            self._edits["tool_choice"] = self._choice = shape.relaxed(self._choice)
+
+    def body(self, *, is_last: bool) -> bytes:
+        edits = dict(self._edits)
+        if self.hidden:
+            is_kept = self.shape.keeps_history({name: self._setting(name) for name in _SETTINGS})
+            edits[self.dialect.history_key] = self._newest if is_kept else self._entries() + self.hidden
+        if is_last and not self._client_tools:
+            edits |= dict.fromkeys(("tools", "tool_choice", "parallel_tool_calls"), REMOVE)
+        elif is_last:
+            edits["tools"] = self._client_tools
+            if self.shape.forced_name(self._choice) in self.declared or "allowed_tools" in str(self._choice):
+                edits["tool_choice"] = REMOVE
+        body = self._history.document.body
+        return splice(body, edits) if edits else body

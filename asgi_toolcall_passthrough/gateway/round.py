@@ -1,0 +1,100 @@
+"""One call of the wrapped app: its reply goes into the composer, and from there to the client."""
+
+from collections.abc import Awaitable, Callable
+
+import anyio
+
+from ..asgi import BODY, START, Message, header
+from ..wire import sse
+from ..wire.codings import Decompress, UnknownCoding, decompressed, decompressor
+from ..wire.values import UNREADABLE, parse
+from .shapes.base import Composer
+
+
+class Round:
+    """`forward` takes a stream's frames, and `on_end` is called once, as soon as the reply has said all it will."""
+
+    def __init__(
+        self,
+        composer: Composer,
+        limit: int,
+        on_start: Callable[["Round"], Awaitable[None]],
+        forward: Callable[[bytes], Awaitable[None]],
+        on_end: Callable[["Round"], Awaitable[None]],
+    ) -> None:
+        self.start: Message = {}
+        self.is_stream = False
+        self.held = bytearray()
+        """A buffered body, as it came."""
+        self.problem = ""
+        self.is_over = anyio.Event()
+        """The body has ended, or the client has gone."""
+        self.has_ended = False
+        self._composer, self._limit = composer, limit
+        self._on_start, self._forward, self._on_end = on_start, forward, on_end
+        self._splitter = sse.Splitter(limit)
+        self._decompress: Decompress | None = None
+        self._size = 0
+
+    @property
+    def status(self) -> int:
+        return int(self.start.get("status", 0))
+
+    @property
+    def is_cut(self) -> bool:
+        return self._size > self._limit
+
+    @property
+    def plain_body(self) -> bytes:
+        return decompressed(bytes(self.held), header(self.start, b"content-encoding"))
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == START:
+            self.start = message
+            await self._on_start(self)
+            try:
+                self._decompress = decompressor(header(message, b"content-encoding") if self.is_stream else "")
+            except UnknownCoding:
+                self.problem = "The model's reply has a Content-Encoding that this gateway cannot read."
+        if message["type"] != BODY:
+            return
+        more = message.get("more_body")
+        if not self.has_ended:
+            chunk = message.get("body", b"")
+            self._size += len(chunk)
+            if self.is_cut:
+                self.problem = "The model's reply is over this gateway's limit (max_body_bytes)."
+            elif not self.is_stream:
+                self.held += chunk
+            elif frames := self._compose(chunk, more):
+                await self._forward(frames)
+            composer = self._composer
+            if not more or composer.ended or composer.failed or self.problem:
+                self.has_ended = True
+                self._take_end()
+                await self._on_end(self)
+        if not more:
+            self.is_over.set()
+
+    def _compose(self, chunk: bytes, more: object) -> bytes:
+        composer, out = self._composer, b""
+        try:
+            run = self._splitter.feed(self._decompress(chunk) if self._decompress else chunk)
+            if not more and (rest := self._splitter.rest()).strip():
+                run += rest + b"\n\n"
+            for frame in sse.frames(run):
+                out += composer.take_frame(frame)
+                if composer.ended or composer.failed:
+                    break
+        except (*UNREADABLE, sse.TooLarge):
+            self.problem = "The model's stream is malformed."
+        return out
+
+    def _take_end(self) -> None:
+        composer = self._composer
+        if self.status != 200 or self.problem or composer.ended:
+            return
+        try:
+            composer.take_end_of_body() if self.is_stream else composer.take_document(parse(self.plain_body))
+        except UNREADABLE:
+            self.problem = "The model's reply is malformed."

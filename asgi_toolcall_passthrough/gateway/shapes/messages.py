@@ -1,0 +1,246 @@
+"""The loop's wire shapes for Anthropic Messages."""
+
+import base64
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...dialects.anthropic import EVENT, blocks_of
+from ...wire import sse
+from ...wire.values import UNREADABLE, Object, dump, parse, splice, unmask, view
+from ..calls import Declared, ToolCall
+from ..search import Hit, describe_hits
+from ..tools import Outcome, Tool
+from .base import SEARCH_NAME, Composer, Refusal, Shape, function_for, request_domains, search_tool
+
+_INDEX = re.compile(rb'"index"\s*:\s*\d+')
+_DELTA_KEYS = {"text": "text", "thinking": "thinking", "tool_use": "input"}
+
+
+def _frame(kind: str, **data: Any) -> bytes:
+    return sse.frame(dump({"type": kind, **data}), kind)
+
+
+class _MessagesComposer(Composer):
+    ping = _frame("ping")
+
+    def __init__(self, shape: Shape, declared: Mapping[str, Declared]) -> None:
+        super().__init__(shape, declared)
+        self._blocks_sent = self._searches = 0
+
+    def begin_round(self) -> None:
+        super().begin_round()
+        self._reply: Object = {}
+        self._blocks: dict[int, Object] = {}
+        self._fragments: dict[int, list[str]] = {}
+        self._shown_as: dict[int, int] = {}
+        self._open: set[int] = set()
+        self._held = b""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.stop in ("tool_use", "end_turn") and not self._open
+
+    def parts(self) -> list[Object]:
+        parts = []
+        for index, block in self._blocks.items():
+            if joined := "".join(self._fragments.get(index, ())):
+                key = _DELTA_KEYS.get(block["type"], "input")
+                block = block | {key: _parsed(joined) if key == "input" else (block.get(key) or "") + joined}
+            parts.append(block)
+        return parts
+
+    def take_frame(self, frame: bytes) -> bytes:
+        if not (payload := sse.data(frame)) or payload == b"[DONE]":
+            return frame if not payload else b""
+        event = view(payload, EVENT)
+        if event.type == "content_block_delta" and (delta := event.delta):
+            if piece := delta.text or delta.thinking or delta.partial_json:
+                self._fragments[event.index].append(piece)
+            elif delta.signature:
+                self._blocks[event.index]["signature"] = delta.signature
+            elif citation := parse(payload)["delta"].get("citation"):
+                block = self._blocks[event.index]
+                block["citations"] = [*(block.get("citations") or ()), citation]
+        elif event.content_block:
+            self._blocks[event.index], self._fragments[event.index] = event.content_block, []
+            self._open.add(event.index)
+            self.hides_calls |= (is_ours := self.is_ours(event.content_block))
+            if is_ours:
+                return b""
+            self._shown_as[event.index] = self._next_index()
+            return self._renumbered(frame, payload, event.index)
+        elif event.type == "content_block_stop":
+            self._open.discard(event.index)
+        else:
+            return self._take_lifecycle(frame, event.type, parse(payload))
+        shown_as = self._shown_as.get(event.index)
+        if shown_as == event.index:
+            return frame
+        return b"" if shown_as is None else _INDEX.sub(b'"index":%d' % shown_as, frame, 1)
+
+    def _renumbered(self, frame: bytes, payload: bytes, index: int) -> bytes:
+        shown_as = self._shown_as[index]
+        return frame if shown_as == index else sse.with_data(frame, splice(payload, {"index": shown_as}))
+
+    def _take_lifecycle(self, frame: bytes, kind: str, event: Object) -> bytes:
+        self.failed |= kind == "error" or "error" in event
+        if kind == "message_start":
+            self.usage = event["message"].get("usage") or {}
+            return frame if self.rounds == 1 else b""
+        if kind not in ("message_delta", "message_stop"):
+            return frame
+        if kind == "message_delta":
+            self._reply, self.stop = event, event["delta"].get("stop_reason") or self.stop
+            self.usage = self.usage | {key: n for key, n in (event.get("usage") or {}).items() if n is not None}
+        self.ended = kind == "message_stop"
+        self._held += frame
+        return b""
+
+    def take_document(self, reply: Object) -> None:
+        self._reply, self._blocks = reply, dict(enumerate(reply["content"]))
+        self.stop, self.usage = reply.get("stop_reason"), reply.get("usage") or {}
+        self.hides_calls, self.ended = any(map(self.is_ours, reply["content"])), True
+
+    def _next_index(self) -> int:
+        self._blocks_sent += 1
+        return self._blocks_sent - 1
+
+    def _show(self, block: Object, start: Object, *deltas: Object) -> bytes:
+        self.earlier.append(block)
+        index = self._next_index()
+        frames = [_frame("content_block_start", index=index, content_block=start)]
+        frames += [_frame("content_block_delta", index=index, delta=delta) for delta in deltas]
+        return b"".join([*frames, _frame("content_block_stop", index=index)])
+
+    def search_begins(self, call: ToolCall) -> bytes:
+        arguments = call.arguments if isinstance(call.arguments, dict) else {}
+        block = {"type": "server_tool_use", "id": self.shape.new_search_id(), "name": call.name, "input": {}}
+        delta = {"type": "input_json_delta", "partial_json": dump(arguments).decode()}
+        return self._show(block | {"input": arguments}, block, delta)
+
+    def search_ends(self, outcome: Outcome) -> bytes:
+        content: Any = {"type": "web_search_tool_result_error", "error_code": outcome.error_code}
+        if not outcome.error_code:
+            self._searches += 1
+            content = [_shown_hit(hit) for hit in outcome.value]
+        block = {"type": "web_search_tool_result", "tool_use_id": self.earlier[-1]["id"], "content": content}
+        return self._show(block, block)
+
+    def _ending(self) -> tuple[Object, Object]:
+        stop, usage = self.stop, self.total_usage()
+        if stop in ("tool_use", "end_turn"):
+            stop = "tool_use" if self.has_client_calls() else "end_turn"
+        if self.shows_searches:
+            counts = {"web_search_requests": 0, "web_fetch_requests": 0} | (usage.get("server_tool_use") or {})
+            usage["server_tool_use"] = counts | {"web_search_requests": counts["web_search_requests"] + self._searches}
+        return {"stop_reason": stop}, usage
+
+    def last_frames(self, shown: list[Object]) -> bytes:
+        if self.is_untouched:
+            return self._held
+        stop, usage = self._ending()
+        delta = self._reply | {"type": "message_delta", "delta": self._reply.get("delta", {}) | stop, "usage": usage}
+        return sse.frame(dump(delta), "message_delta") + _frame("message_stop")
+
+    def document(self, shown: list[Object]) -> Object:
+        stop, usage = self._ending()
+        return self._reply | stop | {"content": shown, "usage": usage}
+
+    def error_frames(self, error: Object) -> bytes:
+        return sse.frame(dump(error), "error")
+
+
+def _parsed(arguments: str) -> Any:
+    """Text that is no JSON stays text, which a tool refuses."""
+    try:
+        return parse(unmask(arguments.encode()))
+    except UNREADABLE:
+        return arguments
+
+
+def _shown_hit(hit: Hit) -> Object:
+    # Not secret, only opaque: with it a later turn can be translated back even when its record is gone.
+    content = base64.b64encode(dump(hit.snippet)).decode()
+    return {
+        "type": "web_search_result",
+        "title": hit.title,
+        "url": hit.url,
+        "page_age": hit.age,
+        "encrypted_content": content,
+    }
+
+
+def _echoed_hit(result: Object) -> Hit:
+    try:
+        snippet = str(parse(base64.b64decode(result["encrypted_content"])))
+    except UNREADABLE:
+        snippet = ""
+    return Hit(result.get("title") or "", result.get("url") or "", snippet, result.get("page_age"))
+
+
+class MessagesShape(Shape):
+    composer = _MessagesComposer
+    search_mark = "srvtoolu_gateway_"
+
+    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> tuple[str, Declared, Object] | None:
+        kind, name = spec.get("type") or "custom", spec.get("name") or SEARCH_NAME
+        if kind == "custom" and spec.get("name") in tools:
+            return name, Declared(tools[name]), function_for(spec, tools[name], "input_schema")
+        if not re.fullmatch(r"web_search_\d{8}", kind) or not (search := search_tool(tools)):
+            return None
+        if "direct" not in (spec.get("allowed_callers") or ["direct"]):
+            raise Refusal('This gateway runs web search only directly: add "direct" to allowed_callers.')
+        uses = spec.get("max_uses")
+        if uses is not None and (type(uses) is not int or uses < 0):
+            raise Refusal("max_uses must be a whole number.")
+        if spec.get("allowed_domains") and spec.get("blocked_domains"):
+            raise Refusal("Give allowed_domains or blocked_domains, not both.")
+        tool = search.within(request_domains(spec.get("allowed_domains"), spec.get("blocked_domains")))
+        function = {"name": name} | {key: spec[key] for key in ("cache_control",) if key in spec}
+        declared = Declared(tool, is_native=True, uses_left=float("inf") if uses is None else uses)
+        return name, declared, function_for(function, tool, "input_schema")
+
+    def forced_name(self, choice: Any) -> str | None:
+        kind = choice.get("type") if isinstance(choice, dict) else None
+        return "" if kind == "any" else choice.get("name") if kind == "tool" else None
+
+    def relaxed(self, choice: Any) -> Any:
+        return {key: value for key, value in choice.items() if key != "name"} | {"type": "auto"}
+
+    def call_of(self, part: Object) -> ToolCall | None:
+        return ToolCall(part["id"], part["name"], part.get("input")) if part["type"] == "tool_use" else None
+
+    def with_empty_input(self, call: Object) -> Object:
+        return call | {"input": {}}
+
+    def parts_of(self, entries: Sequence[Object]) -> list[Object]:
+        return [block for entry in entries for block in blocks_of(entry["content"])]
+
+    def entries_of(self, parts: Sequence[Object]) -> list[Object]:
+        # The API refuses empty text, although a model can produce it.
+        blocks = [part for part in parts if part["type"] != "text" or part["text"].strip()]
+        return [{"role": "assistant", "content": blocks}] if blocks else []
+
+    def result(self, call_id: str, outcome: Outcome) -> Object:
+        result = {"type": "tool_result", "tool_use_id": call_id, "content": outcome.text}
+        return result | ({"is_error": True} if outcome.error_code else {})
+
+    def answers(self, entry: Object) -> str | None:
+        return entry.get("tool_use_id") if entry.get("type") == "tool_result" else None
+
+    def with_results(self, results: Sequence[Object], following: list[Any], order: Sequence[str]) -> list[Any]:
+        joins = following and following[0].get("role") == "user"
+        message, rest = (following[0], following[1:]) if joins else ({"role": "user"}, following)
+        return [message | {"content": super().with_results(results, blocks_of(message.get("content")), order)}, *rest]
+
+    def unshow(self, part: Object) -> tuple[Object | None, Object | None] | None:
+        shown_id = str(part.get("tool_use_id") or part.get("id"))
+        if not shown_id.startswith(self.search_mark):
+            return None
+        call_id = "toolu_" + shown_id.removeprefix(self.search_mark)
+        if part["type"] == "server_tool_use":
+            return {"type": "tool_use", "id": call_id, "name": part["name"], "input": part["input"]}, None
+        if isinstance(content := part["content"], list):
+            return None, self.result(call_id, Outcome(describe_hits(map(_echoed_hit, content))))
+        return None, self.result(call_id, Outcome(f"The search failed: {content.get('error_code')}.", "unavailable"))

@@ -1,0 +1,223 @@
+"""The loop's wire shapes for OpenAI Responses."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from ...dialects.responses import ENDINGS
+from ...wire import sse
+from ...wire.values import Object, decoder, dump, parse, view
+from ..calls import Declared, ToolCall
+from ..tools import Outcome, Tool
+from .base import SEARCH_NAME, Composer, Refusal, Shape, function_for, request_domains, search_tool
+
+_NATIVE = re.compile(r"web_search(?:_preview)?(?:_\d{4}_\d\d_\d\d)?").fullmatch
+_SEQUENCE = re.compile(rb'"sequence_number"\s*:\s*\d+')
+_INDEX = re.compile(rb'"output_index"\s*:\s*\d+')
+_UNANSWERED = re.compile(r"No tool output found for (?:function|tool) call ([\w:.-]*\w)")
+
+
+class _Head(Struct, gc=False):
+    type: str = ""
+    output_index: int | None = None
+    sequence_number: int | None = None
+    item: Object | None = None
+    response: Object | None = None
+    error: Any = None
+
+
+_HEAD = decoder(_Head)
+
+
+class _ResponsesComposer(Composer):
+    def __init__(self, shape: Shape, declared: Mapping[str, Declared]) -> None:
+        super().__init__(shape, declared)
+        self._events_sent = self._items_sent = 0
+        self._first: Object = {}
+
+    def begin_round(self) -> None:
+        super().begin_round()
+        self._reply: Object = {}
+        self._items: dict[int, Object] = {}
+        self._shown_as: dict[int, int | None] = {}
+        self._held = b""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.stop in ("completed", None)
+
+    def parts(self) -> list[Object]:
+        return [self._items[index] for index in sorted(self._items)]
+
+    def take_frame(self, frame: bytes) -> bytes:
+        if not (payload := sse.data(frame)) or payload == b"[DONE]":
+            return frame if not payload else b""
+        event = view(payload, _HEAD)
+        if event.response is not None:
+            return self._take_lifecycle(frame, payload, event.type, event.response)
+        self.failed |= event.type == "error" or bool(event.error)
+        index = shown_as = event.output_index
+        if index is not None:
+            if index not in self._shown_as:
+                is_ours = bool(event.item and self.is_ours(event.item))
+                self.hides_calls |= is_ours
+                self._shown_as[index] = None if is_ours else self._next_index()
+            if event.item and event.type == "response.output_item.done":
+                self._items[index] = event.item
+            if (shown_as := self._shown_as[index]) is None:
+                return b""
+        if event.item and not self.is_untouched:  # it may hold the same keys deeper down
+            return self._event(parse(payload) | {"output_index": shown_as})
+        self._events_sent += 1
+        if self.is_untouched:
+            self._events_sent = max(self._events_sent, (event.sequence_number or 0) + 1)
+            return frame
+        frame = _SEQUENCE.sub(b'"sequence_number":%d' % (self._events_sent - 1), frame, 1)
+        return frame if shown_as == index else _INDEX.sub(b'"output_index":%d' % (shown_as or 0), frame, 1)
+
+    def _take_lifecycle(self, frame: bytes, payload: bytes, kind: str, response: Object) -> bytes:
+        self._first = self._first or response
+        if kind in ENDINGS:
+            streamed = self._items
+            self.take_document(response | {"output": response.get("output") or []})
+            self._items, self._held = streamed or self._items, frame
+            self.hides_calls = any(map(self.is_ours, self.parts()))
+            return b""
+        self.failed |= kind == "response.failed"
+        if self.is_untouched:
+            self._events_sent += 1
+            return frame
+        return self._event(parse(payload) | {"response": response | {"id": self._first["id"]}}) if self.failed else b""
+
+    def take_document(self, reply: Object) -> None:
+        self._reply, self._items = reply, dict(enumerate(reply["output"]))
+        self.stop, self.usage = reply.get("status"), reply.get("usage") or {}
+        self.hides_calls, self.ended = any(map(self.is_ours, reply["output"])), True
+
+    def _next_index(self) -> int:
+        self._items_sent += 1
+        return self._items_sent - 1
+
+    def _event(self, event: Object) -> bytes:
+        self._events_sent += 1
+        return sse.frame(dump(event | {"sequence_number": self._events_sent - 1}), event["type"])
+
+    def _search_event(self, kind: str) -> bytes:
+        item = self.earlier[-1]
+        subject = {"item": item} if kind.startswith("output_item") else {"item_id": item["id"]}
+        return self._event({"type": f"response.{kind}", "output_index": self._items_sent - 1, **subject})
+
+    def search_begins(self, call: ToolCall) -> bytes:
+        arguments = call.parsed()
+        query = str(arguments.get("query", "")).encode(errors="replace").decode() if isinstance(arguments, dict) else ""
+        item = {"type": "web_search_call", "id": self.shape.new_search_id(), "status": "in_progress"}
+        self.earlier.append(item | {"action": {"type": "search", "query": query}})
+        self._next_index()
+        return b"".join(
+            map(self._search_event, ("output_item.added", "web_search_call.in_progress", "web_search_call.searching"))
+        )
+
+    def search_ends(self, outcome: Outcome) -> bytes:
+        item = self.earlier[-1]
+        item["status"] = "failed" if outcome.error_code else "completed"
+        item["action"]["sources"] = [{"type": "url", "url": hit.url} for hit in outcome.value or ()]
+        return b"".join(
+            map(self._search_event, ("web_search_call.completed", "output_item.done")[bool(outcome.error_code) :])
+        )
+
+    def last_frames(self, shown: list[Object]) -> bytes:
+        if self.is_untouched:
+            return self._held
+        kind = "response.completed" if self.is_whole else "response.incomplete"
+        return self._event({"type": kind, "response": self.document(shown)})
+
+    def document(self, shown: list[Object]) -> Object:
+        # The last round may have had other tools, and a stream has announced the first round's id.
+        first = {key: self._first[key] for key in ("id", "tools", "tool_choice") if key in self._first}
+        return self._reply | first | {"output": shown, "usage": self.total_usage() or None}
+
+    def error_frames(self, error: Object) -> bytes:
+        stated = error["error"]
+        flat = {"code": stated["code"] or stated["type"], "message": stated["message"], "param": stated["param"]}
+        return self._event({"type": "error", **flat, "error": stated})  # the SDKs raise only for the nested form
+
+    def reply_ids(self) -> tuple[str, str] | None:
+        last = self._reply.get("id")
+        return (self._first.get("id") or last, last) if last else None
+
+
+class ResponsesShape(Shape):
+    composer = _ResponsesComposer
+    search_mark = "ws_gateway_"
+    continuation_key = "previous_response_id"
+
+    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> tuple[str, Declared, Object] | None:
+        if spec.get("type") == "function" and (tool := tools.get(spec.get("name") or "")):
+            return tool.name, Declared(tool), function_for(spec, tool, "parameters")
+        if not _NATIVE(spec.get("type") or "") or not (search := search_tool(tools)):
+            return None
+        filters = spec.get("filters") or {}
+        tool = search.within(request_domains(filters.get("allowed_domains"), filters.get("blocked_domains")))
+        function = function_for({"type": "function", "name": SEARCH_NAME, "strict": False}, tool, "parameters")
+        return SEARCH_NAME, Declared(tool, is_native=True), function
+
+    def check(self, request: Object) -> None:
+        if request.get("background"):
+            raise Refusal("background cannot be used with a tool that this gateway runs.")
+
+    def forced_name(self, choice: Any) -> str | None:
+        if not isinstance(choice, dict):
+            return "" if choice == "required" else None
+        return "" if choice.get("mode") == "required" else choice.get("name")
+
+    def model_choice(self, choice: Any, declared: Mapping[str, Declared]) -> Any:
+        if not isinstance(choice, dict) or SEARCH_NAME not in declared:
+            return choice
+        if choice.get("type") == "allowed_tools":
+            return choice | {"tools": [self.model_choice(each, declared) for each in choice["tools"]]}
+        return {"type": "function", "name": SEARCH_NAME} if _NATIVE(choice.get("type") or "") else choice
+
+    def relaxed(self, choice: Any) -> Any:
+        return choice | {"mode": "auto"} if isinstance(choice, dict) and "mode" in choice else "auto"
+
+    def call_of(self, part: Object) -> ToolCall | None:
+        kind = part.get("type") or ""
+        if "call_id" not in part or not kind.endswith("_call"):
+            return None
+        # Only a plain function can be ours. Any other call is the client's to answer.
+        is_plain = kind == "function_call" and not part.get("namespace")
+        return ToolCall(part["call_id"], part["name"] if is_plain else f"({kind})", part.get("arguments") or "")
+
+    def with_empty_input(self, call: Object) -> Object:
+        return call | {"arguments": "{}"}
+
+    def parts_of(self, entries: Sequence[Object]) -> list[Object]:
+        return list(entries)
+
+    def entries_of(self, parts: Sequence[Object]) -> list[Object]:
+        return [{key: value for key, value in part.items() if value is not None} for part in parts]
+
+    def result(self, call_id: str, outcome: Outcome) -> Object:
+        return {"type": "function_call_output", "call_id": call_id, "output": outcome.marked_text}
+
+    def answers(self, entry: Object) -> str | None:
+        return entry.get("call_id") if str(entry.get("type")).endswith("_output") else None
+
+    def unshow(self, part: Object) -> tuple[Object | None, Object | None] | None:
+        if not str(part.get("id")).startswith(self.search_mark):
+            return None
+        call_id, action = "call_" + part["id"].removeprefix(self.search_mark), part.get("action") or {}
+        arguments = dump({"query": action.get("query") or ""}).decode()
+        urls = [source["url"] for source in action.get("sources") or ()]
+        outcome = Outcome("\n".join(["The text of these results is no longer available.", *urls]))
+        call = {"type": "function_call", "call_id": call_id, "name": SEARCH_NAME, "arguments": arguments}
+        return call, self.result(call_id, outcome)
+
+    def keeps_history(self, request: Object) -> bool:
+        return bool(request.get("conversation"))
+
+    def unanswered_call(self, error: Object) -> str | None:
+        found = _UNANSWERED.search(error.get("message", ""))
+        return found[1] if found else None
