@@ -180,7 +180,7 @@ class Conversation:
         if response.status_code != 200:
             return False
         try:
-            events = _events(response.content)
+            events = events_of(response.content)
             if any(event.get("error") or event.get("type") in ("error", "response.failed") for event in events):
                 return False
             turn, results = self._api.answer(events, self.habit)
@@ -198,7 +198,7 @@ class Conversation:
         return self.is_finished
 
 
-def _events(body: bytes) -> list[Any]:
+def events_of(body: bytes) -> list[Any]:
     if body.lstrip().startswith(b"{"):
         return [json.loads(body)]
     payloads = [line[5:].strip() for line in body.splitlines() if line.startswith(b"data:")]

@@ -1,0 +1,13 @@
+"""Mount in the stock `litellm` command: LITELLM_WORKER_STARTUP_HOOKS=asgi_toolcall_passthrough.litellm:mount"""
+
+from .environment import wrap_from_environment
+from .middleware import ToolCallPassthroughMiddleware
+
+
+def mount() -> None:
+    from litellm.proxy.proxy_server import app
+
+    # Hooks run during start-up, when `add_middleware` is already refused.
+    stack = app.middleware_stack or app.build_middleware_stack()
+    if not isinstance(stack, ToolCallPassthroughMiddleware):
+        app.middleware_stack = wrap_from_environment(stack)
