@@ -1,7 +1,10 @@
 """Small pieces of the ASGI protocol."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
-from typing import Any
+from typing import Any, cast
+
+from asgiref.compatibility import double_to_single_callable
 
 from .wire.sse import TooLarge
 from .wire.values import dump
@@ -19,6 +22,17 @@ DESCRIBES_BODY = frozenset(
 )
 # These would carry a body past us.
 _BYPASSES = ("http.response.pathsend", "http.response.zerocopysend")
+
+
+def as_asgi3(app: Any) -> App:
+    """By its signature: a plain function that returns the inner app's awaitable is ASGI 3 too."""
+    try:
+        inspect.signature(app).bind(None, None, None)
+    except TypeError:
+        return cast(App, double_to_single_callable(app))  # type: ignore[no-untyped-call]
+    except ValueError:  # compiled, and so without a signature
+        pass
+    return cast(App, app)
 
 
 def header(message: Message, name: bytes) -> str:

@@ -5,9 +5,7 @@ from collections.abc import Awaitable, Iterable
 from dataclasses import asdict
 from inspect import iscoroutinefunction
 
-from asgiref.compatibility import guarantee_single_callable
-
-from .asgi import START, App, Message, Receive, Scope, Send, read_body, send_json
+from .asgi import START, App, Message, Receive, Scope, Send, as_asgi3, read_body, send_json
 from .dialects import Dialects
 from .dialects.base import Dialect
 from .events import EventKind, Listener, Reporter, describe
@@ -78,7 +76,7 @@ class ToolCallPassthroughMiddleware:
         groups = [_names(group, usage) for group in same_origin]
         _require(not any("/" in host for group in groups for host in group), usage)
 
-        self.app: App = guarantee_single_callable(app)  # type: ignore[no-untyped-call]
+        self.app: App = as_asgi3(app)
         self._tenant = tenant
         self._gateway = Gateway(tools, limits) if tools else None
         report, cache = Reporter([on_event] if on_event else []), Cache(cache_bytes)

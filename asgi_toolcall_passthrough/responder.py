@@ -132,12 +132,13 @@ class _Reply:
         await repair.conclude(status, blocking=False)
         if 200 <= status < 300:
             coding, dialect = header(message, b"content-encoding"), repair.history.dialect
-            if not visit.is_tapped:
+            if visit.needs_fallback:
                 self._recording = Recording(repair, coding)
             if isinstance(dialect, Chat) and coding in ("", "identity") and not visit.ledger.observe:
-                self._editor = ClientEditor(dialect, visit.replies, visit.ledger.max_body_bytes)
-                is_whole = not repair.history.document.view.stream or header(message, b"content-length")
-                if is_whole and "json" in header(message, b"content-type").lower():
+                kind, length = header(message, b"content-type").lower(), header(message, b"content-length")
+                is_whole = "/json" in kind and bool(length or not repair.history.document.view.stream)
+                self._editor = ClientEditor(dialect, visit.replies, visit.ledger.max_body_bytes, is_whole=is_whole)
+                if is_whole and length:
                     self._held_start = message
                     return
                 message["headers"] = without(message["headers"], DESCRIBES_BODY)
@@ -195,7 +196,7 @@ class _Reply:
             self._visit.report_fault(error, "recording")
 
     async def _record(self, recording: Recording, chunk: bytes, *, at_end: bool) -> None:
-        if self._visit.is_tapped:  # a streaming proxy can answer before it calls upstream
+        if not self._visit.needs_fallback:  # a streaming proxy can answer before it calls upstream
             self._recording = None
         elif recording.feed(chunk) or at_end:
             await recording.save(at_end=at_end, blocking=False)

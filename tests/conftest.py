@@ -4,6 +4,8 @@ import pytest
 
 from asgi_toolcall_passthrough.testing import serve
 
+from .processes import Server, redis_command
+
 
 @pytest.fixture
 def anyio_backend():
@@ -41,3 +43,23 @@ def servers():
     front, back = Switch(), Switch()
     with serve(front) as front.url, serve(back) as back.url:
         yield front, back
+
+
+@pytest.fixture
+def launch(tmp_path):
+    started = []
+
+    def start(*command, **options):
+        started.append(Server(tmp_path, command, **options))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.kill()
+
+
+@pytest.fixture
+def redis_server(launch):
+    server = launch(*redis_command()).ready()
+    server.url = f"redis://127.0.0.1:{server.port}"
+    return server

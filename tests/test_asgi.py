@@ -266,3 +266,32 @@ import httpx
 assert not hasattr(httpx.Client.send.__wrapped__, "__wrapped__")
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "streamed", "chunks"),
+    [(b"application/json", False, [b" ", b"\n"]), (b"application/x-ndjson", True, [b"{}\n"] * 2), (b"text/plain", True, [b"dear", b" you"])],
+)  # fmt: skip
+async def test_keep_alive_white_space_and_streams_that_are_not_sse_are_not_held(kind, streamed, chunks):
+    got = []
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]})
+        for number, chunk in enumerate(chunks, 1):
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            assert got == [None, *chunks[:number]]
+
+    async def send(message):
+        got.append(message.get("body"))
+
+    await wrap(app)(http_scope(), receiver(chat(user(), stream=streamed)), send)
+    assert got[1:] == chunks
+
+
+async def test_a_plain_function_and_a_legacy_app_can_be_wrapped():
+    vendor = FakeVendor()
+    for app in (
+        lambda scope, receive, send: vendor(scope, receive, send),
+        lambda scope: lambda receive, send: vendor(scope, receive, send),
+    ):
+        assert await Conversation(http_for(wrap(app))).run()

@@ -272,3 +272,12 @@ async def test_histories_that_the_vendor_keeps_are_different_conversations():
             len((await rig.upstream(responses(positional, previous_response_id=previous), path=RESPONSES))["input"])
             == length
         )
+
+
+@pytest.mark.parametrize("key", ["cachedContent", "cached_content"])
+async def test_gemini_caches_are_different_conversations(key):
+    rig = Rig()
+    await rig.post(contents() | {key: "a"}, candidate(function_call(1, thoughtSignature=sig(1))), path=GEMINI)
+    for cache, outcome in [("b", "not_found"), ("a", "restored")]:
+        await rig.post(contents([function_call(1)]) | {key: cache}, path=GEMINI)
+        assert rig.counts == {outcome: 1}

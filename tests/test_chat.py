@@ -245,3 +245,23 @@ async def test_a_malformed_turn_does_not_stop_the_repair_of_the_others():
     await rig.post(chat(user(), broken), completion(assistant(call(extra_content=google(1)))))
     sent = await rig.upstream(chat(user(), broken, assistant(call()), result()))
     assert sent["messages"][1:3] == [broken, assistant(call(extra_content=google(1)))]
+
+
+async def test_when_calls_are_dropped_or_split_the_first_one_left_gets_the_reasoning():
+    rig, calls = Rig(), [call(long_id(n), f"tool{n}") for n in range(3)]
+    await rig.post(chat(user()), completion(assistant(*calls, reasoning_content="Hm.")))
+    sent = await rig.upstream(chat(user(), assistant(calls[1]), result(), assistant(calls[2]), result()))
+    assert [message.get("reasoning_content") for message in sent["messages"]] == [None, "Hm.", None, None, None]
+
+
+async def test_a_name_that_streams_in_pieces_is_one_call():
+    frames = stream(
+        piece(0, id=A, name="wea", extra_content=google(1)), piece(0, name="ther"), piece(0, arguments="{}")
+    )
+    assert (await Rig().post(chat(user(), stream=True), frames)).content == b"".join(frames)
+    assert await restored(frames, assistant(call(A))) == assistant(call(A, extra_content=google(1)))
+
+
+async def test_a_buffered_choice_with_an_empty_delta_beside_its_message_is_recorded():
+    issued = assistant(call(extra_content=google(1)))
+    assert await restored({"choices": [{"message": issued, "delta": {}}]}, assistant(call())) == issued

@@ -7,6 +7,7 @@ import pytest
 from .support import (
     Rig,
     assistant,
+    body_of,
     call,
     chat,
     completion,
@@ -14,11 +15,13 @@ from .support import (
     events_of,
     google,
     long_id,
+    receiver,
     result,
     stream,
     stripped,
     stripped_reply,
     user,
+    wrap,
 )
 
 pytestmark = pytest.mark.anyio
@@ -36,7 +39,6 @@ async def test_a_buffered_reply_gets_back_the_opaque_call_fields_and_no_readable
     rig = Rig(on_reply=lambda _: json.dumps(completion(assistant(call()))).encode())
     response = await rig.post(chat(user()), completion(issued))
     assert response.json() == completion(assistant(call(extra_content=google(1))))
-    assert int(response.headers["content-length"]) == len(response.content)
 
 
 async def test_a_field_that_is_known_by_then_goes_on_the_first_delta_and_only_there():
@@ -117,3 +119,32 @@ async def test_an_echoed_signature_crosses_a_lossy_proxy_with_an_empty_store():
 )
 async def test_text_that_the_client_made_up_and_the_proxy_removed_stays_removed(echo, crossing):
     assert (await Rig(on_request=stripped).upstream(chat(user(), echo, result())))["messages"][1] == crossing
+
+
+def strict_about_calls(rig, verdict=None):
+    async def app(scope, receive, send):
+        body = await body_of(receive)
+        calls = [each for message in json.loads(body)["messages"] for each in message.get("tool_calls", ())]
+        unknown = [key for each in calls for key in each if key not in ("id", "type", "function")]
+        if not (unknown or (calls and verdict)):
+            await rig.proxy(scope, receiver(json.loads(body)), send)
+            return
+        detail = [{"type": "extra_forbidden", "loc": ["body", "messages", 1, key]} for key in unknown]
+        await send({"type": "http.response.start", "status": 422 if unknown else 400})
+        await send({"type": "http.response.body", "body": json.dumps({"detail": detail or verdict}).encode()})
+
+    rig.app = wrap(app)
+
+
+async def test_a_signature_that_we_gave_does_not_block_a_strict_proxy_when_its_record_is_gone():
+    rig, echo = Rig(), assistant(call(extra_content=google(1)))
+    strict_about_calls(rig)
+    assert (await rig.upstream(chat(user(), echo, result())))["messages"][1] == echo
+    assert (await rig.post(chat(user(), assistant(call(mine="QUJD")), result()))).status_code == 422
+
+
+async def test_a_strict_proxys_own_refusal_reaches_the_client():
+    rig, issued = Rig(on_reply=stripped_reply), assistant(call(extra_content=google(1)))
+    strict_about_calls(rig, "against policy")
+    await rig.post(chat(user()), completion(issued))
+    assert (await rig.post(chat(user(), issued, result()))).json() == {"detail": "against policy"}

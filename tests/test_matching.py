@@ -219,3 +219,24 @@ async def test_interleaved_conversations_never_get_each_others_values(seed):
             by_id[call_id] = google((seed, number))
         history.append(result(rng.choice(["ok", "done"])))
     assert restored > 100
+
+
+@pytest.mark.parametrize("call_id", ["call_0", long_id(2)])
+@pytest.mark.parametrize("before", [[user()], [user(), assistant(call("call_9", "other")), result()]])
+async def test_a_turn_that_was_issued_no_field_does_not_get_another_runs(call_id, before):
+    rig = Rig()
+    await issue(rig, [system("Alice"), *before], "call_0", 1)
+    await rig.post(chat(system("Bob"), *before), completion(assistant(call(call_id))))
+    assert await found(rig, [system("Bob"), *before], call(call_id)) is None
+    assert await found(rig, [system("Alice"), *before], call("call_0")) == google(1)
+
+
+async def test_every_random_id_of_eight_characters_survives_a_trim():
+    rig, rng = Rig(), random.Random(0)
+    for call_id in [
+        "hpbhprii",
+        "bigv4223",
+        *("".join(rng.choices("abcdefghijklmnopqrstuvwxyz0123456789", k=8)) for _ in range(60)),
+    ]:
+        await issue(rig, [user()], call_id, call_id)
+        assert await found(rig, [user("trimmed")], call(call_id)) == google(call_id)

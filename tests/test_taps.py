@@ -238,3 +238,36 @@ async def test_a_proxy_that_stops_reading_at_the_finish_has_been_recorded():
 
     with serve(vendor) as url:
         assert await Conversation(http_for(wrap(proxy)), stream=True).run()
+
+
+@pytest.mark.parametrize("library", [httpx, requests])
+async def test_a_response_hook_that_raises_does_not_stop_the_way_back_to_the_proxys_bytes(site, library):
+    async def caller(url, body):
+        hooks = {"response": [lambda response, **_: response.raise_for_status()]}
+        client = httpx.Client(event_hooks=hooks, verify=False) if library is httpx else requests.Session()
+        response = client.post(url, **({"content": body} if library is httpx else {"data": body, "hooks": hooks}))
+        return response.status_code, response.content
+
+    conversation = Conversation(http_for(wrap(lossy_proxy(site.url, caller), recover=False)))
+    assert await conversation.step()
+    site.vendor.field = None
+    assert await conversation.step()
+    assert [each.status for each in site.vendor.requests] == [200, 422, 200]
+
+
+async def test_a_side_call_does_not_turn_off_the_fallback_for_a_body_that_is_streamed():
+    vendor, guard = http_for(FakeVendor()), http_for(FakeVendor(None, steps=0))
+
+    async def caller(url, body):
+        async def chunks():
+            yield body
+
+        await guard.post(CHAT, json=chat(user("Is this safe?")))
+        return await vendor.post(url, content=chunks())
+
+    async def proxy(scope, receive, send):
+        response = await caller(CHAT, await body_of(receive))
+        await send({"type": "http.response.start", "status": response.status_code})
+        await send({"type": "http.response.body", "body": response.content})
+
+    assert await Conversation(http_for(wrap(proxy, recover=False))).run()

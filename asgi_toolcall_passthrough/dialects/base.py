@@ -55,6 +55,7 @@ class Merger(ABC):
     ending: ClassVar[re.Pattern[bytes]]
     """Found in every frame that ends a turn. Other frames can wait, and are parsed in batches."""
     ended = False
+    """Every turn has ended. A field may still follow."""
 
     @abstractmethod
     def add(self, payloads: Sequence[bytes]) -> None:

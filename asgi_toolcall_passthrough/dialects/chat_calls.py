@@ -46,7 +46,8 @@ class StreamedCall:
         """The first value wins for each key, and arguments append."""
         name, arguments = name_and_arguments(delta)
         self.id = self.id or str(delta.get("id") or "")
-        self.name = self.name or name or ""
+        if name and name != self.name:
+            self.name += name
         if arguments:
             self.fragments.append(arguments if isinstance(arguments, str) else encode(arguments).decode())
         if not STANDARD_KEYS.issuperset(delta):
@@ -99,6 +100,9 @@ def _opens_call(latest: StreamedCall, call_id: Any, name: Any, arguments: Any, d
     """Some vendors repeat the name on every delta of a call, and some give two calls the same index and id."""
     if not latest.name:
         return False
+    if call_id is None and latest.id and not latest.fragments and delta.get("index") is not None:
+        return False  # the name itself comes in pieces
     if name != latest.name or (call_id and latest.id and call_id != latest.id):
         return True
-    return bool(arguments or delta.get("id") == "") and latest.has_whole_arguments()
+    starts_anew = str(arguments).lstrip().startswith("{") if arguments else call_id == ""
+    return starts_anew and latest.has_whole_arguments()

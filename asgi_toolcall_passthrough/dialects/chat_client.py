@@ -2,12 +2,12 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..wire import sse
-from ..wire.values import REMOVE, UNREADABLE, Inside, Object, splice, view
+from ..wire.values import BOM, REMOVE, UNREADABLE, Inside, Object, splice, view
 from .base import Dialect
 from .chat_calls import CallTracker, StreamedCall
 from .chat_merge import DONE, REPLY, Choice
@@ -17,6 +17,7 @@ from .reader import ReplyReader
 from .turns import Call, Field, Turn
 
 _HAS_CALLS = re.compile(rb'tool_calls"\s*:\s*\[').search
+_SSE_OPENINGS = (b"data:", b":", b"event", b"id:", b"retry", BOM)
 
 
 class _Issued(NamedTuple):
@@ -46,10 +47,14 @@ class _Message:
 
 
 class ClientEditor:
-    def __init__(self, dialect: Dialect, upstream: Sequence[ReplyReader], limit: int) -> None:
+    def __init__(self, dialect: Dialect, upstream: Sequence[ReplyReader], limit: int, *, is_whole: bool) -> None:
+        """`is_whole`: the reply is one JSON document."""
         self.added: list[Turn] = []
         """Finished turns that got a field from us, with those fields' names. The caller takes them out."""
+        self.feed: Callable[[bytes], bytes] = self._feed_document if is_whole else self._feed_first
+        """Takes a chunk, and returns what can go out now."""
         self._splitter = sse.Splitter(limit)
+        self._limit = limit
         self._dialect = dialect
         self._upstream = upstream
         self._messages: dict[int, _Message] = {}
@@ -59,7 +64,24 @@ class ClientEditor:
     def document(self, body: bytes) -> bytes:
         return self._edit(body)[1] if _HAS_CALLS(body) else body
 
-    def feed(self, chunk: bytes) -> bytes:
+    def _feed_document(self, chunk: bytes) -> bytes:
+        held = self._splitter.held
+        if not held and chunk.isspace():  # some vendors keep a slow reply alive with white space
+            return chunk
+        held += chunk
+        if len(held) > self._limit:
+            raise sse.TooLarge
+        return b""
+
+    def _feed_first(self, chunk: bytes) -> bytes:
+        """Proxies label their streams carelessly, and one that is not SSE has no blank line to wait for."""
+        if not (start := chunk.lstrip()[:5]):
+            return chunk
+        is_sse = any(start.startswith(opening[: len(start)]) for opening in _SSE_OPENINGS)
+        self.feed = self._feed_events if is_sse else bytes
+        return self.feed(chunk)
+
+    def _feed_events(self, chunk: bytes) -> bytes:
         if chunk[-3:] == b"}\n\n" and not (self._messages or self._splitter.held or _HAS_CALLS(chunk)):
             return chunk
         self._run = b""
@@ -67,11 +89,16 @@ class ClientEditor:
         return b"".join(map(self._frame, sse.frames(run))) if self._messages or _HAS_CALLS(run) else run
 
     def close(self) -> bytes:
-        return self._finish_all() + self._splitter.rest()
+        rest = self._splitter.rest()
+        if self.feed == self._feed_document:
+            self._run = rest
+            return self.document(rest)
+        self._run += rest
+        return self._finish_all() + rest
 
     @property
     def unsent(self) -> bytes:
-        """After `feed` has raised: all that came in and has not gone out."""
+        """After `feed` or `close` has raised: all that came in and has not gone out."""
         return self._run + self._splitter.rest()
 
     def _frame(self, frame: bytes) -> bytes:
@@ -92,22 +119,23 @@ class ClientEditor:
         try:
             for position, choice in enumerate(view(payload, REPLY).choices):
                 index = position if choice.index is None else choice.index
-                key, part = ("message", choice.message) if choice.delta is None else ("delta", choice.delta)
+                key, part = ("message", choice.message) if choice.is_whole else ("delta", choice.delta)
                 if part and (deltas := part.get("tool_calls")):
                     self._envelope = payload
                     message = self._messages.get(index) or self._messages.setdefault(index, _Message(index))
                     calls = [self._edit_call(message, delta, choice, payload) for delta in deltas]
                     if changed := {at: Inside(keys) for at, keys in enumerate(calls) if keys}:
                         edits[position] = Inside({key: Inside({"tool_calls": Inside(changed)})})
-                if (choice.finish_reason or choice.message) and index in self._messages:
+                if (choice.finish_reason or choice.is_whole) and index in self._messages:
                     before += self._finish(self._messages[index])
         except UNREADABLE:
             return before, payload
         return before, splice(payload, {"choices": Inside(edits)}) if edits else payload
 
     def _edit_call(self, message: _Message, delta: Object, choice: Choice, payload: bytes) -> Object:
-        whole = choice.delta is None
+        whole = choice.is_whole
         call = message.tracker.add(delta, whole=whole)
+        message.finished = False  # some proxies put a finish on every delta
         if call.position < len(message.shown):
             shown = message.shown[call.position]
             edits = {key: REMOVE for key in delta if key in shown.given or (key == "id" and shown.new_id)}

@@ -24,6 +24,10 @@ class Choice(Struct, gc=False):
     message: Object | None = None
     finish_reason: Any = None
 
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.message) and not (self.delta and any(self.delta.values()))
+
 
 class Reply(Struct, gc=False):
     choices: list[Choice]
@@ -130,7 +134,7 @@ class ChatMerger(Merger):
                 index = position if choice.index is None else choice.index
                 message = messages.get(index) or messages.setdefault(index, _Message())
                 delta = choice.delta
-                if delta is None and choice.message:
+                if choice.message and choice.is_whole:
                     self._take_whole(message, choice.message)
                 for key, value in delta.items() if delta else ():
                     if value is None:
@@ -143,20 +147,20 @@ class ChatMerger(Merger):
                         for call in value:
                             message.tracker.add(call)
                 if choice.finish_reason:
-                    self.ended = message.ended = True
+                    message.ended = True
         done = DONE in payloads
-        self.ended |= done
         for message in messages.values():
             message.ended |= done
             message.text.fold()
+        self.ended = bool(messages) and all(message.ended for message in messages.values())
 
     def _take_whole(self, message: _Message, whole: Object) -> None:
-        if not message.tracker.calls:
+        if not (message.tracker.calls or message.strings or message.lists):  # some streams end with a copy of it all
             message.text.pieces += content_text(whole.get("content"))
             message.others |= {key: whole[key] for key in whole if key in self._field_names and whole[key] is not None}
             for call in whole.get("tool_calls") or ():
                 message.tracker.add(call, whole=True)
-            self.ended = message.ended = True
+            message.ended = True
 
     def turns(self, *, unfinished: bool) -> dict[int, Turn]:
         return {index: message.turn() for index, message in self._messages.items() if message.ended or unfinished}

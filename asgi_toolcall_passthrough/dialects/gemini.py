@@ -23,8 +23,10 @@ class _Request(Request, kw_only=True):
     system: Any = field(default=None, name="systemInstruction")
     system_instruction: Any = None
     continues: Any = field(default=None, name="cachedContent")
+    cached_content: Any = None
 
     def __post_init__(self) -> None:
+        self.continues = self.continues or self.cached_content
         system = self.system or self.system_instruction
         self.system = system.get("parts") if isinstance(system, dict) else system
 
@@ -146,7 +148,8 @@ class _GeminiMerger(Merger):
                 for part in (candidate.content and candidate.content.parts) or ():
                     builder.add(part)
                 if candidate.finish_reason:
-                    self.ended = builder.ended = True
+                    builder.ended = True
+        self.ended = bool(builders) and all(builder.ended for builder in builders.values())
         for builder in builders.values():
             builder.text.fold()
 

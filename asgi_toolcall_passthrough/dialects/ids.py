@@ -7,7 +7,8 @@ from .turns import Call
 
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _RUN = re.compile(r"[A-Za-z0-9]{6,}")
-_COUNTED = re.compile(r"(?:[A-Z]?[a-z]{3,}+){0,3}0*\d{0,4}")  # words and a counter: `functions`, `toolCall12`, `000017`
+# Words and a counter: `functions`, `toolCall12`, `000017`. Random ids of 8 or 9 characters can look like any word.
+_COUNTED = re.compile(r"(?:(?i:call|tool|functions?|use)+|(?!.{8,9}$)(?:[A-Z]?[a-z]{3,}+){0,3})0*\d{0,4}")
 
 
 class Strength(IntEnum):
@@ -18,7 +19,9 @@ class Strength(IntEnum):
 
 def strength(call: Call) -> Strength:
     # Kimi writes the tool's name into a positional id.
-    text = call.id[:256].replace(call.name, "_") if len(call.name) > 3 else call.id[:256]
+    text = call.id[:256]
+    if len(call.name) > 3:
+        text = text.replace(call.name, "_").replace(call.name.replace("_", ""), "_")
     runs = [run for run in _RUN.findall(text) if len(set(run)) > 2 and not _COUNTED.fullmatch(run)]
     if any(len(run) >= 16 and len(set(run)) >= 8 and not run.isdigit() and "00000" not in run for run in runs):
         return Strength.UNIQUE

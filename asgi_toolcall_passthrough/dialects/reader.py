@@ -50,20 +50,15 @@ class ReplyReader:
         plain = chunk[-3:] == b"}\n\n" and not self._splitter.held
         run = chunk if plain else self._splitter.feed(chunk)
         waiting += run
-        if (
-            self._ends_turn(run)
-            or self._merger.ended
-            or len(waiting) > _BATCH_BYTES
-            or (not plain and b"[DONE]" in run)
-        ):
+        may_end = self._ends_turn(run) or self._merger.ended or (not plain and b"[DONE]" in run)
+        if may_end or len(waiting) > _BATCH_BYTES:
             self._catch_up()
-            return self._merger.ended
-        return False
+        return bool(may_end and run)
 
     def _feed_array(self, chunk: bytes) -> bool:
         elements = self._array.feed(chunk)
         self._merger.add(elements)
-        return bool(elements) and self._merger.ended
+        return any(self._merger.ended or self._ends_turn(element) for element in elements)
 
     def _feed_document(self, chunk: bytes) -> bool:
         waiting = self._waiting
@@ -100,9 +95,15 @@ class ReplyReader:
     def new_turns(self) -> list[Turn]:
         """The turns that ended, or changed after their end, since the last call."""
         turns = self._merger.turns(unfinished=self._closed)
-        new = [turn for index, turn in turns.items() if self._given.get(index) != turn]
-        self._given = turns
-        return new
+        given = self._given
+        # Some vendors put a finish on every frame. A turn without fields is not worth a write for each.
+        new = {
+            index: turn
+            for index, turn in turns.items()
+            if index not in given or (given[index] != turn and (turn.fields or self._closed))
+        }
+        given |= new
+        return list(new.values())
 
     def turns_so_far(self) -> dict[int, Turn]:
         if self.feed == self._feed_events:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
 from ..dialects.ids import Strength
-from ..dialects.turns import Field
+from ..dialects.turns import Field, Turn
 from ..events import EventKind
 from ..wire.values import Json, encode
 from .carry import Carrier
@@ -123,16 +123,30 @@ class Planner:
     def _follow(self, step: Step, placed: Placed, record: Record, *, certain: bool) -> None:
         turn, origin = placed.turn, self._origin
         if self._is_own(record):
-            step.recorded = issued_for(turn, record, self._history.dialect)
-            step.fields, step.outcome = merge(turn.fields, step.recorded, certain=certain)
-            step.stamp, step.parent, step.after_remedy = record.stamp, record.parent, record.after_remedy
+            leads = self._leads(turn, record)
+            step.recorded = issued_for(turn, record, self._history.dialect, leads=leads)
+            step.fields, outcome = merge(turn.fields, step.recorded, certain=certain)
+            step.outcome = outcome if step.recorded else None
+            if leads:
+                step.stamp, step.parent, step.after_remedy = record.stamp, record.parent, record.after_remedy
             return
-        step.outcome, step.other_origin = EventKind.WITHHELD, record.origin
+        step.outcome, step.other_origin = EventKind.WITHHELD if record.fields else None, record.origin
         host = self._visit.ledger.origins.current_name(record.origin).host
         if self._kind is Kind.ISSUED and host != origin.host and record.origin.family != origin.family:
             step.fields = without_signed(turn.fields, record)
             if len(step.fields) < len(turn.fields):
                 step.outcome = EventKind.REMOVED
+
+    def _leads(self, turn: Turn, record: Record) -> bool:
+        """If a reply's calls were split over several turns, the first one gets what belonged to them all."""
+        if len(turn.calls) >= len(record.calls):
+            return True
+        first = next((call.id for call in record.calls if call.id in self._call_ids), None)
+        return any(call.id == first for call in turn.calls)
+
+    @cached_property
+    def _call_ids(self) -> set[str]:
+        return {call.id for placed in self._history.turns for call in placed.turn.calls}
 
     @cached_property
     def _carrier(self) -> Carrier:

@@ -11,7 +11,7 @@ from ..dialects.turns import Turn
 from ..events import EventKind
 from ..wire.values import Json
 from .history import History
-from .identity import Origin
+from .identity import Origin, content_rows
 from .plan import Planner, Step, last_stamp, subject_of
 from .records import Kind
 from .recovery import Case, prescribe
@@ -57,8 +57,10 @@ class Repair:
 
     @property
     def has_restored(self) -> bool:
-        """Something was put in, and not only taken out."""
-        return self.is_edited and any(step.patch and step.outcome for step in self._steps)
+        """The edit is more than taking out what edge 4 added."""
+        return self.is_edited and any(
+            step.outcome and (step.patch is not None or step.thinking_off) for step in self._steps
+        )
 
     def wants_error(self, status: int) -> bool:
         return status in rejections.STATUSES and bool(self._steps)
@@ -75,9 +77,8 @@ class Repair:
         ledger = self.visit.ledger
         self._original_was_sent |= not self.is_edited
         complaint = read_complaint(error)
-        if complaint and complaint.fault is Fault.UNKNOWN and self._kind is Kind.SHOWN:
-            # Unless records show that this route goes untapped, it is the proxy itself that forbids the key.
-            complaint = complaint if any(step.stamp or step.other_origin for step in self._planned) else None
+        if complaint and complaint.fault is Fault.UNKNOWN and self._kind is Kind.SHOWN and not self._is_ours(complaint):
+            complaint = None
         self._complaint = self._complaint or complaint
         if complaint and ledger.recover and not ledger.observe and self._attempts < _MAX_REMEDIES:
             remedies = prescribe(complaint, self._cases(), self.history.dialect, self._attempts)
@@ -96,8 +97,14 @@ class Repair:
                 return True
         return self._revert(status)
 
+    def _is_ours(self, complaint: Complaint) -> bool:
+        """At edge 1 it may be the proxy that forbids a key. That is its right, unless we may have put the key there."""
+        given = (field for step in self._steps for field in step.fields if field.call is not None)
+        is_signature = any(complaint.mentions(field.name) and self.history.dialect.adopt(field) for field in given)
+        return is_signature or any(step.stamp or step.other_origin for step in self._planned)
+
     def _revert(self, status: int) -> bool:
-        if status not in _CAN_BE_OUR_DOING or self._original_was_sent or not self.is_edited:
+        if status not in _CAN_BE_OUR_DOING or self._original_was_sent or not self.has_restored:
             return False
         self._reverted = self._original_was_sent = True
         self._remedied.clear()
@@ -187,18 +194,31 @@ class Repair:
         await self.visit.file(filings, blocking=blocking)
 
     async def record(self, turns: Sequence[Turn], *, kind: Kind | None = None, blocking: bool) -> None:
-        """File the turns of the reply that have fields."""
+        """File the turns of the reply."""
         history, visit = self.history, self.visit
+        with_fields = sum([bool(turn.fields) for turn in turns])
+        if with_fields < len(turns) and not await self._may_have_twins(turns, blocking):
+            turns = [turn for turn in turns if turn.fields]
+        if not turns:
+            return
         more = {"parent": last_stamp(self._steps, len(self._steps)), "after_remedy": bool(self._remedied)}
+        filed_as = self._kind if kind is None else kind
         filings = [
-            visit.filing(
-                self._kind if kind is None else kind, turn, history.setting, self.origin, history.dialect, **more
-            )
-            for turn in turns
-            if turn.fields
+            visit.filing(filed_as, turn, history.setting, self.origin, history.dialect, **more) for turn in turns
         ]
-        if filings:
-            await visit.file(filings, blocking=blocking)
-            visit.report(
-                EventKind.FORWARDED if kind is Kind.ADDED else EventKind.RECORDED, len(filings), history.dialect.name
-            )
+        await visit.file(filings, blocking=blocking)
+        if with_fields:
+            visit.ledger.cache.put(self.origin, True, 500)
+            event = EventKind.FORWARDED if kind is Kind.ADDED else EventKind.RECORDED
+            visit.report(event, with_fields, history.dialect.name)
+
+    async def _may_have_twins(self, turns: Sequence[Turn], blocking: bool) -> bool:
+        """Whether another run may have given the same turn a field. Then this one needs a record that it has none.
+
+        A vendor that never issues a field costs no write.
+        """
+        visit, history = self.visit, self.history
+        if history.turns:
+            return bool(visit.ledger.cache.get(self.origin) or last_stamp(self._steps, len(self._steps)))
+        keys = [content_rows(visit.tenant, turn, history.setting)[-1].key for turn in turns]
+        return any(filed.records for filed in (await visit.ledger.shelf.read(keys, blocking=blocking)).values())

@@ -11,19 +11,18 @@ from ..events import EventKind
 from .records import Record
 
 
-def issued_for(turn: Turn, record: Record, dialect: Dialect) -> list[Field]:
-    """The record's fields, for the calls as they stand in this turn."""
+def issued_for(turn: Turn, record: Record, dialect: Dialect, *, leads: bool = True) -> list[Field]:
+    """The record's fields, for the calls as they stand in this turn. Unless it `leads`, only those on calls."""
     fields: Iterable[Field] = record.fields
     if record.dialect != dialect.name:  # one host can serve two APIs
         fields = filter(None, map(dialect.adopt, fields))
     if record.calls == turn.calls:
         return list(fields)
     pairs = pair_calls(record.calls, turn.calls)
-    # If the calls were split over several turns, the first call's turn gets what belonged to them all.
     return [
         field if field.call is None else replace(field, call=pairs[field.call])
         for field in fields
-        if (field.call or 0) in pairs
+        if (leads if field.call is None else field.call in pairs)
     ]
 
 

@@ -58,8 +58,14 @@ class Visit:
         self.upstream_calls = 0
         self.is_tapped = False
         """An upstream call that we could edit was answered with 2xx."""
+        self.missed_a_call = False
+        """Another one could not be edited, and that may be the one that counts."""
         self.is_closed = False
         self._read: dict[bytes, Filed] = {}
+
+    @property
+    def needs_fallback(self) -> bool:
+        return self.missed_a_call or not self.is_tapped
 
     def report(self, kind: EventKind, count: int = 1, dialect: str = "", detail: str = "") -> None:
         self.counts[kind] += count
@@ -130,10 +136,8 @@ class Visit:
         return [(row, miss if miss and not miss.records and miss.trusted_until > now else None) for row, miss in misses]
 
     def filing(self, kind: Kind, turn: Turn, setting: Setting, origin: Origin, dialect: Dialect, **more: Any) -> Filing:
-        """A record of a turn's fields, under its first call, any other call that has a field, and its content."""
-        holders = {0, *(field.call for field in turn.fields)}
-        calls = [call for position, call in enumerate(turn.calls) if position in holders]
-        rows = [*id_rows(self.tenant, calls), *content_rows(self.tenant, turn, setting)]
+        """A record of a turn's fields, under each of its calls' ids and under its content."""
+        rows = [*id_rows(self.tenant, turn.calls), *content_rows(self.tenant, turn, setting)]
         record = Record(kind, _stamp(), origin, dialect.name, setting, turn.calls, turn.fields, **more)
         return record, list({row.key: None for row in rows})
 

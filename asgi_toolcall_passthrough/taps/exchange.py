@@ -79,11 +79,7 @@ async def exchange(visit: Visit, call: Call[R]) -> R:
         if repair is None:
             return (await call.send(None))[1]
         visit.upstream_calls += 1
-        while True:
-            status, response = await call.send(repair.body if repair.is_edited else None)
-            if not (repair.wants_error(status) and repair.retry(status, await call.error_body(response))):
-                break
-        await repair.conclude(status, blocking=call.blocking)
+        status, response = await _send_until_settled(repair, call)
         if 200 <= status < 300:
             visit.is_tapped = True
             recording = Recording(repair, call.coding(response))
@@ -94,12 +90,40 @@ async def exchange(visit: Visit, call: Call[R]) -> R:
         current.reset(token)
 
 
+async def _send_until_settled(repair: Repair, call: Call[R]) -> tuple[int, R]:
+    while True:
+        try:
+            status, response = await call.send(repair.body if repair.is_edited else None)
+        except Exception as error:
+            # A response hook that calls `raise_for_status` raises inside `send`.
+            refused = getattr(error, "response", None)
+            if not isinstance(status := getattr(refused, "status_code", 0), int) or not status:
+                raise
+            if repair.wants_error(status) and repair.retry(status, _content_if_read(refused)):
+                continue
+            await repair.conclude(status, blocking=call.blocking)
+            raise
+        if not (repair.wants_error(status) and repair.retry(status, await call.error_body(response))):
+            await repair.conclude(status, blocking=call.blocking)
+            return status, response
+
+
+def _content_if_read(response: Any) -> bytes:
+    try:
+        return bytes(response.content)
+    except Exception:  # httpx has closed it
+        return b""
+
+
 async def _prepare(visit: Visit, call: Call[R]) -> Repair | None:
     ledger = visit.ledger
     try:
         method, scheme, host, port, path = call.target()
         dialect = ledger.dialects.for_path(path) if method == "POST" else None
-        if dialect is None or _is_signed(visit, dialect, call.headers()) or not (body := await call.body()):
+        if dialect is None:
+            return None
+        if _is_signed(visit, dialect, call.headers()) or not (body := await call.body()):
+            visit.missed_a_call = True
             return None
         if len(body) > ledger.max_body_bytes:
             visit.report(EventKind.SKIPPED, 1, dialect.name, "an upstream request is over max_body_bytes")

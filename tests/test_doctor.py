@@ -1,0 +1,106 @@
+"""The doctor and the demo, as commands."""
+
+import json
+import os
+import re
+import subprocess
+
+import httpx
+import pytest
+
+from .processes import COMMAND, free_port
+from .proxies import example
+from .support import body_of, stripped
+
+
+def doctor(url, port, *options, model="m"):
+    command = [*COMMAND, "doctor", "--url", url, "--model", model, "--vendor-port", str(port), *options]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | {"COLUMNS": "80"})
+
+
+def diagnose(url, port, *options, **more):
+    """The exit code, and for each field and API the four results, or one if they agree."""
+    done, table = doctor(url, port, "--json", *options, **more), {}
+    for each in json.loads(done.stdout)["results"]:
+        if each["result"] != "not_served":
+            table.setdefault((each["field"], each["api"]), []).append(each["result"])
+    return done.returncode, {key: results[0] if len(set(results)) == 1 else results for key, results in table.items()}
+
+
+@pytest.mark.parametrize(("name", "api"), [("fastapi_proxy", "chat"), ("starlette_translator", "messages")])
+def test_it_tells_a_bare_example_from_a_wrapped_one(servers, monkeypatch, name, api):
+    front, port = servers[0], free_port()
+    module = example(name, monkeypatch, UPSTREAM_URL=f"http://127.0.0.1:{port}/v1")
+    rows = [(field, api) for field in ("extra_content", "reasoning_content", "reasoning_details")]
+    for front.app, code, outcome in [(module.proxy, 1, "lost_to_client"), (module.app, 0, "kept")]:
+        assert diagnose(f"{front.url}/v1/", port) == (code, dict.fromkeys(rows, outcome))
+
+
+def forwarding(port, change):
+    async def proxy(scope, receive, send):
+        body = change((await body_of(receive)).decode())
+        async with httpx.AsyncClient(verify=False) as http:
+            response = await http.post(
+                f"http://127.0.0.1:{port}{scope['path']}", content=body, params=scope["query_string"].decode()
+            )
+        await send({"type": "http.response.start", "status": response.status_code, "headers": response.headers.raw})
+        await send({"type": "http.response.body", "body": response.content})
+
+    return proxy
+
+
+@pytest.mark.parametrize(
+    ("change", "echoed"),
+    [
+        (str, "kept"),
+        (lambda body: json.dumps(stripped(json.loads(body))), "lost_to_vendor"),
+        (lambda body: body.replace("+//+", "AAAA"), "altered"),
+        (lambda body: re.sub(r'\+//\+[^"]+', "skip_thought_signature_validator", body), "dummy"),
+    ],
+)
+def test_it_names_each_kind_of_loss(servers, change, echoed):
+    front, port = servers[0], free_port()
+    front.app = forwarding(port, change)
+    code, table = diagnose(front.url, port)
+    assert (code, len(table)) == (1, 6)
+    for key in [
+        ("extra_content", "chat"),
+        ("thoughtSignature", "gemini"),
+        ("thinking", "messages"),
+        ("encrypted_content", "responses"),
+    ]:
+        assert table[key] == (echoed if echoed == "lost_to_vendor" else [echoed, "lost_to_vendor"] * 2)
+
+
+def test_its_table_fits_80_columns_and_ends_in_advice(servers):
+    front, port = servers[0], free_port()
+    front.app = forwarding(port, str)
+    lines = doctor(front.url, port).stdout.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert ["reasoning_content", "chat", "kept", "lost>vendor", "kept", "lost>vendor"] in [
+        line.split() for line in lines
+    ]
+    assert any("ToolCallPassthroughMiddleware(app)" in line for line in lines)
+
+
+def test_it_exits_with_2_and_the_cause_when_it_cannot_check(servers):
+    async def refusing(scope, receive, send):
+        await send({"type": "http.response.start", "status": 401})
+        await send({"type": "http.response.body", "body": b'{"error": {"message": "Wrong key."}}'})
+
+    front, taken = servers[0], servers[1].url.rpartition(":")[2]
+    front.app = refusing
+    for url, port, causes in [
+        (f"http://127.0.0.1:{free_port()}", free_port(), ["Cannot reach the proxy"]),
+        (front.url, free_port(), ["never reached the fake vendor", "HTTP 401 Wrong key."]),
+        (front.url, taken, ["Cannot start the fake vendor"]),
+        ("localhost:4000", free_port(), ["--url"]),
+    ]:
+        done = doctor(url, port)
+        assert done.returncode == 2 and all(cause in done.stderr for cause in causes)
+
+
+def test_the_demo_fails_bare_and_finishes_wrapped():
+    done = subprocess.run([*COMMAND, "demo"], capture_output=True, text=True)
+    bare, wrapped = done.stdout.split("wrapped")
+    assert (done.returncode, "400 Function call is missing" in bare, "2 of 2" in wrapped) == (0, True, True)

@@ -1,0 +1,39 @@
+"""What a running deployment says about itself."""
+
+import logging
+
+import pytest
+
+from asgi_toolcall_passthrough.testing import Conversation, FakeVendor
+
+from .support import Forwarder, Rig, assistant, call, chat, completion, error, google, http_for, result, sig, user, wrap
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.mark.parametrize("field", ["extra_content", "reasoning_content"])
+async def test_the_header_has_the_counts_the_log_is_quiet_and_no_event_holds_a_value(field, caplog):
+    caplog.set_level(logging.DEBUG, "asgi_toolcall_passthrough")
+    vendor, events = FakeVendor(field), []
+    conversation = Conversation(http_for(wrap(Forwarder(vendor), on_event=events.append), "sk-credential"))
+    assert await conversation.run()
+    headers = [response.headers.get("x-toolcall-passthrough") for response in conversation.responses]
+    assert headers == [None, "restored=1", "restored=2"]
+    assert [(event.kind, event.count, event.dialect) for event in events[:2]] == [
+        ("recorded", 1, "openai-chat"),
+        ("restored", 1, "openai-chat"),
+    ]
+    assert [record.levelno for record in caplog.records if record.name == "asgi_toolcall_passthrough"] == [
+        logging.DEBUG
+    ] * len(events)
+    for secret in ("sk-credential", *(each.secret[:16] for each in vendor.requests)):
+        assert secret not in caplog.text + repr(events)
+
+
+async def test_a_refusal_names_the_origin_that_kept_us_from_restoring_and_does_not_quote_the_vendor(caplog):
+    rig = Rig(recover=False)
+    await rig.post(chat(user()), completion(assistant(call(extra_content=google(1)))))
+    rig.proxy.host = "vertex.test"
+    await rig.post(chat(user(), assistant(call()), result()), error(f"Corrupted thought signature. {sig(1)}"))
+    (line,) = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    assert "vertex.test:443" in line and "issued by vendor.test:443" in line and sig(1) not in line

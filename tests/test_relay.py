@@ -1,0 +1,133 @@
+"""The relay as a reverse proxy."""
+
+import gzip
+import socket
+import threading
+
+import anyio
+import httpx
+import pytest
+
+from .processes import COMMAND, Server, free_port
+from .support import CHAT, MESSAGES, body_of, chat, delta, sse, user
+
+
+@pytest.fixture(scope="module")
+def relay(servers, tmp_path_factory):
+    options = ["--upstream", f"{servers[1].url}/base/", "--port", "{port}", "--store", "memory://", "--timeout", "1"]
+    server = Server(tmp_path_factory.mktemp("relay"), [*COMMAND, "relay", *options]).ready()
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def seen(servers):
+    requests = []
+
+    async def upstream(scope, receive, send):
+        requests.append(scope | {"body": await body_of(receive)})
+        headers = [
+            (b"set-cookie", b"a=1"),
+            (b"set-cookie", b"b=2"),
+            (b"content-encoding", b"gzip"),
+            (b"keep-alive", b"timeout=5"),
+            (b"location", b"/x"),
+        ]
+        await send({"type": "http.response.start", "status": 307, "headers": headers})
+        await send({"type": "http.response.body", "body": gzip.compress(b"moved")})
+
+    servers[1].app = upstream
+    return requests
+
+
+def raw_request(server, target):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"GET %s HTTP/1.1\r\nHost: elsewhere.invalid\r\n\r\n" % target.encode())
+        return int(connection.recv(999).split()[1])
+
+
+def test_it_keeps_paths_queries_credentials_and_statuses_and_drops_hop_by_hop_headers(relay, seen):
+    headers = {
+        "authorization": "Bearer k",
+        "connection": "x-hop",
+        "x-hop": "1",
+        "te": "trailers",
+        "proxy-authorization": "p",
+    }
+    responses = [
+        httpx.put(f"{relay.url}/v1/a%2Fb//c?key=secret&q=%20+", content=iter([b"one", b"two"]), headers=headers)
+        for _ in range(2)
+    ]
+    first, second = seen
+    assert (first["method"], first["raw_path"], first["query_string"], first["body"]) == (
+        "PUT",
+        b"/base/v1/a%2Fb//c",
+        b"key=secret&q=%20+",
+        b"onetwo",
+    )
+    sent = dict(second["headers"])
+    assert sent[b"authorization"] == b"Bearer k" and not sent.keys() & {
+        b"x-hop",
+        b"te",
+        b"proxy-authorization",
+        b"cookie",
+    }
+    assert first["client"] == second["client"]  # one pooled connection
+    response = responses[0]
+    assert (response.status_code, response.text, response.headers.get_list("set-cookie")) == (
+        307,
+        "moved",
+        ["a=1", "b=2"],
+    )
+    assert "keep-alive" not in response.headers and "secret" not in relay.log
+
+
+def test_it_cannot_be_steered_to_another_host_or_out_of_its_base_path(relay, seen, servers):
+    other = servers[0].url.removeprefix("http://")
+    statuses = [
+        raw_request(relay, target)
+        for target in (f"//{other}/x", f"/@{other}", f"http://{other}/x", f"@{other}/x", "/../x", "/%2e%2E/x")
+    ]
+    assert statuses == [307, 307, 400, 400, 400, 400]
+    assert {dict(each["headers"])[b"host"].decode() for each in seen} == {servers[1].url.removeprefix("http://")}
+
+
+def test_an_upstream_that_is_down_gives_a_502_with_the_cause(launch):
+    server = launch(*COMMAND, "relay", "--upstream", f"http://127.0.0.1:{free_port()}", "--port", "{port}").ready()
+    response = httpx.post(server.url + MESSAGES, json=chat(user()))
+    assert (response.status_code, response.json()["type"], "ConnectError" in response.text) == (502, "error", True)
+
+
+def stalling(frames, left):
+    async def upstream(scope, receive, send):
+        await body_of(receive)
+        if frames:
+            await send(
+                {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]}
+            )
+            await send({"type": "http.response.body", "body": frames, "more_body": True})
+        with anyio.move_on_after(10):
+            await receive()
+            left.set()
+
+    return upstream
+
+
+def test_an_upstream_that_stays_silent_gives_a_504(relay, servers):
+    servers[1].app = stalling(b"", threading.Event())
+    response = httpx.post(relay.url + CHAT, json=chat(user()))
+    assert (response.status_code, "ReadTimeout" in response.text) == (504, True)
+
+
+def test_a_stream_is_live_and_a_hang_up_reaches_the_upstream(relay, servers):
+    (frame,), left = sse(delta(content="a")), threading.Event()
+    servers[1].app = stalling(frame, left)
+    with httpx.stream("POST", relay.url + CHAT, json=chat(user(), stream=True)) as response:
+        assert next(response.iter_bytes()) == frame
+    assert left.wait(0.7)  # before the relay's own timeout would
+
+
+def test_a_stream_that_stalls_mid_frame_is_not_passed_off_as_whole(relay, servers):
+    servers[1].app = stalling(b'data: {"choi', threading.Event())
+    with pytest.raises(httpx.RemoteProtocolError):
+        httpx.post(relay.url + CHAT, json=chat(user(), stream=True))

@@ -1,0 +1,256 @@
+"""Each store, through the middleware and through the `Store` interface."""
+
+import logging
+import os
+import sqlite3
+import stat
+import subprocess
+import threading
+import time
+
+import anyio
+import pytest
+import redis
+
+from asgi_toolcall_passthrough import MemoryStore, SQLiteStore, Store, ToolCallPassthroughMiddleware
+from asgi_toolcall_passthrough.stores import Entry, open_store
+from asgi_toolcall_passthrough.testing import Conversation, FakeVendor, Verdict
+
+from .processes import free_port, redis_command, wait_until
+from .proxies import Translator
+from .support import (
+    Forwarder,
+    Rig,
+    assistant,
+    call,
+    chat,
+    completion,
+    google,
+    http_for,
+    long_id,
+    result,
+    sig,
+    stripped,
+    stripped_reply,
+    user,
+    wrap,
+)
+
+pytestmark = pytest.mark.anyio
+ISSUED = assistant(call(extra_content=google(1)), reasoning_content="A private thought.")
+FOLLOW_UP = chat(user(), assistant(call()), result())
+
+
+@pytest.fixture(params=["memory", "sqlite", "redis"])
+def url(request, tmp_path):
+    if request.param == "redis":
+        return request.getfixturevalue("redis_server").url
+    return {"memory": "memory://", "sqlite": f"sqlite:///{tmp_path}/new folder/records.db"}[request.param]
+
+
+async def survives(store):
+    """Whether a record reaches a worker that has no cache of it."""
+    await Rig(store=store).post(chat(user()), completion(ISSUED))
+    return (await Rig(store=store).upstream(FOLLOW_UP))["messages"][1] == ISSUED
+
+
+def test_a_key_keeps_its_newest_eight_values_until_purged(url):
+    store = open_store(url)
+    store.write([Entry([b"a", b"k%d" % n], b"%d" % n) for n in range(10)])
+    assert store.read([b"a", b"none", b"k0"]) == [[b"%d" % n for n in range(9, 1, -1)], [], [b"0"]]
+    store.purge()
+    store.close()
+    assert store.read([b"a"]) == [[]]
+
+
+def test_a_value_lives_for_max_age_from_its_last_use(url):
+    store = open_store(f"{url}?max_age=1")
+    store.write([Entry([b"used"], b"1"), Entry([b"unused"], b"2")])
+    for _ in range(6):
+        time.sleep(0.2)
+        store.read([b"used"])
+    assert store.read([b"used", b"unused"]) == [[b"1"], []]
+
+
+@pytest.mark.parametrize("kind", ["memory", "sqlite"])
+def test_a_store_stays_within_its_bytes_and_keeps_the_newest(kind, tmp_path):
+    path, bound = tmp_path / "records.db", 1_000_000
+    store = MemoryStore(max_bytes=bound) if kind == "memory" else SQLiteStore(path, max_bytes=bound)
+    keys = [b"%d" % n for n in range(600)]
+    for number, key in enumerate(keys):
+        store.write([Entry([key], os.urandom(10_000))])
+        if number % 4 == 0:
+            store.close()  # waits for the upkeep
+    found = store.read(keys)
+    assert found[-1] and not found[0] and bound / 2 < sum(len(value) for values in found for value in values) <= bound
+    store.close()
+    assert kind == "memory" or path.stat().st_size <= bound
+
+
+async def test_the_default_store_is_a_private_file_that_outlives_the_process(tmp_path):
+    assert await survives(None)
+    files = list(tmp_path.rglob("records.db*"))
+    assert files and {stat.S_IMODE(each.stat().st_mode) for each in files} == {0o600}
+
+
+async def test_a_state_folder_that_cannot_be_written_means_memory_and_one_warning(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
+    monkeypatch.setenv("HOME", str(tmp_path / "file"))
+    assert await Conversation(http_for(ToolCallPassthroughMiddleware(Forwarder(FakeVendor())))).run()
+    assert ["memory" in r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING] == [True]
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+async def test_a_dump_shows_no_credential_id_or_reasoning(kind, request, tmp_path):
+    url = request.getfixturevalue("redis_server").url if kind == "redis" else f"sqlite:///{tmp_path}/dump.db"
+    await Rig(store=url).post(chat(user()), completion(ISSUED), key="sk-credential")
+    if kind == "redis":
+        redis.Redis.from_url(url).save()
+    dump = b"".join(path.read_bytes() for path in tmp_path.glob("dump.*"))
+    assert len(dump) > 1000
+    for secret in ("sk-credential", long_id(1), "private thought", sig(1)[:20], "weather", "vendor.test", "gemini"):
+        assert secret.encode() not in dump
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "zeroblob(length(value))",
+        "substr(value, 1, length(value) - 1)",
+        "x''",
+        "'text'",
+        "CAST(x'02' || substr(value, 2) AS BLOB)",
+    ],
+)
+async def test_a_corrupt_record_is_reported_and_ignored(tmp_path, damage):
+    url = f"sqlite:///{tmp_path}/records.db"
+    assert await survives(url)
+    with sqlite3.connect(tmp_path / "records.db") as database:
+        database.execute(f"UPDATE records SET value = {damage}")
+    rig = Rig(store=url)
+    assert await rig.upstream(FOLLOW_UP) == FOLLOW_UP
+    assert rig.counts == {"store_fault": 1, "not_found": 1}
+
+
+async def test_a_corrupt_database_file_is_reported_once_and_this_process_goes_on(tmp_path):
+    (tmp_path / "records.db").write_bytes(b"not a database" * 999)
+    events = []
+    app = wrap(
+        Forwarder(FakeVendor(steps=4, ids="positional")),
+        store=f"sqlite:///{tmp_path}/records.db",
+        on_event=events.append,
+    )
+    assert await Conversation(http_for(app)).run()
+    assert ["not a database" in event.detail for event in events if event.kind == "store_fault"] == [True]
+
+
+async def test_a_database_that_another_process_has_locked_does_not_stall_the_event_loop(tmp_path):
+    rig, ticks = Rig(store=f"sqlite:///{tmp_path}/records.db"), []
+    await rig.post(chat(user("first")), completion(assistant(content="Hi.", reasoning_content="")))
+    other = sqlite3.connect(tmp_path / "records.db", isolation_level=None)
+    other.execute("BEGIN IMMEDIATE")
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(rig.post, chat(user()), completion(ISSUED))
+        await anyio.wait_all_tasks_blocked()
+        ticks.append(rig.counts["recorded"])
+        other.rollback()
+    assert (ticks, rig.counts) == ([0], {"recorded": 1})
+
+
+class Counting(Store):
+    def __init__(self):
+        self.inner, self.reads, self.writes, self.gate = MemoryStore(), [], 0, threading.Event()
+        self.gate.set()
+
+    def read(self, keys):
+        self.gate.wait(5)
+        self.reads.append(keys)
+        return self.inner.read(keys)
+
+    def write(self, entries):
+        self.gate.wait(5)
+        self.writes += 1
+        self.inner.write(entries)
+
+    def purge(self):
+        self.inner.purge()
+
+
+@pytest.mark.parametrize("ids", ["long", "short", "positional"])
+@pytest.mark.parametrize(("proxy", "habit"), [("forwards", "drops"), ("strips", "echoes"), ("translates", "drops")])
+async def test_a_request_makes_one_batched_read_at_most(proxy, habit, ids):
+    store, vendor = Counting(), FakeVendor(steps=6, parallel=2, ids=ids)
+    inner = Forwarder(vendor, on_request=stripped, on_reply=stripped_reply) if proxy == "strips" else Forwarder(vendor)
+    inner = Translator("messages", "chat", http_for(vendor)) if proxy == "translates" else inner
+    conversation = Conversation(None, "messages" if proxy == "translates" else "chat", habit=habit)
+    for conversation.http in [http_for(wrap(inner, store=store)) for _ in range(3)] * 2:
+        store.reads.clear()
+        assert await conversation.step()
+        # This translator changes the ids and the conversation, so the turns have other keys upstream.
+        assert len(store.reads) <= 1 + (proxy == "translates")
+
+
+async def test_a_vendor_with_no_fields_costs_no_write_and_no_key_is_asked_for_twice():
+    store = Counting()
+    assert await Conversation(http_for(wrap(Forwarder(FakeVendor(None, steps=9)), store=store))).run()
+    asked = [key for keys in store.reads[1:] for key in keys]
+    assert (store.writes, len(asked)) == (0, len(set(asked)))
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_store_that_hangs_is_reported_once_and_gets_the_missed_writes_when_it_returns(anyio_backend):
+    store, vendor, events = Counting(), FakeVendor(steps=99, ids="positional"), []
+    conversation = Conversation(http_for(wrap(Forwarder(vendor), store=store, on_event=events.append)))
+    store.gate.clear()
+    for _ in range(5):
+        assert await conversation.step()
+    assert (store.writes, sum(event.kind == "store_fault" for event in events)) == (0, 1)
+    store.gate.set()
+    await anyio.sleep(1.1)
+    assert await conversation.step()
+    conversation.http = http_for(wrap(Forwarder(vendor), store=store))
+    assert await conversation.step()
+    assert vendor.verdicts == [Verdict.KEPT] * 6
+
+
+async def test_redis_over_tls(launch, tmp_path):
+    names = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command = redis_command(
+        "--port",
+        "0",
+        "--tls-port",
+        "{port}",
+        "--tls-cert-file",
+        "c.pem",
+        "--tls-key-file",
+        "k.pem",
+        "--tls-auth-clients",
+        "no",
+        "--requirepass",
+        "p@ss",
+    )
+    await anyio.run_process(
+        ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", "k.pem", "-out", "c.pem", *names],
+        cwd=tmp_path,
+    )
+    port = launch(*command).ready().port
+    assert await survives(f"rediss://:p%40ss@127.0.0.1:{port}?ssl_ca_certs={tmp_path}/c.pem")
+
+
+def test_redis_as_a_cluster(launch):
+    options = ["--cluster-enabled", "yes", "--cluster-config-file", "{port}.conf", "--cluster-port"]
+    nodes = [launch(*redis_command(*options, free_port())).ready() for _ in range(3)]
+    addresses, clients = (
+        [f"127.0.0.1:{node.port}" for node in nodes],
+        [redis.Redis("127.0.0.1", node.port) for node in nodes],
+    )
+    subprocess.run(["redis-cli", "--cluster", "create", *addresses, "--cluster-yes"], check=True, capture_output=True)
+    wait_until(lambda: all(client.cluster("info")["cluster_state"] == "ok" for client in clients))
+    assert anyio.run(survives, f"redis://{addresses[0]}")
+    store = open_store(f"redis://{addresses[1]}")
+    store.write([Entry([b"%d" % n], b"x") for n in range(60)])
+    clients[0].set("{b}someone else's", 1)
+    assert all(client.dbsize() > 1 for client in clients)
+    store.purge()
+    assert sum(client.dbsize() for client in clients) == 1
