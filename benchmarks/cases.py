@@ -44,12 +44,12 @@ class History:
                 samples += await self._converse(proxy, apps, store)
             for app in apps:
                 app.close()
-        added = median(wrapped - bare for wrapped, bare, _ in samples)
-        return added, median(bare if self.against_bare else stdlib for _, bare, stdlib in samples)
+        wrapped, bare, stdlib = map(median, zip(*samples, strict=True))
+        return wrapped - bare, bare if self.against_bare else stdlib
 
     async def _converse(self, proxy: Proxy, apps: list[Any], store: str) -> list[tuple[int, int, int]]:
         rng, wire, samples = random.Random(), WIRES[self.dialect], []
-        entries, margin, signatures = [wire.ask(prose(rng, 200))], self.calls // 10, []
+        entries, margin, signatures = [wire.ask(prose(rng, 200))], max(1, self.calls // 10), []
         for _ in range(self.images):
             image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + opaque(rng, 300_000)}}
             entries.append({"role": "user", "content": [image]})
@@ -68,11 +68,16 @@ class History:
             if self.cold and is_timed:
                 app = ToolCallPassthroughMiddleware(proxy, store=store)
                 await cpu_of_request(app, wire.path, wire.request(entries[:1]))  # opens the store
+            bare = 0
+            if is_timed and step % 2:  # whichever goes first finds the processor's caches cold
+                bare = await cpu_of_request(proxy, wire.path, body)
             wrapped = await cpu_of_request(app, wire.path, body)
             if self.has_fields and step and signatures[-2].encode() not in proxy.sent:
                 raise AssertionError("the field was not restored, so the figure would mean nothing")
             if is_timed:
-                samples.append((wrapped, await cpu_of_request(proxy, wire.path, body), cpu_of_round_trips([body])))
+                samples.append(
+                    (wrapped, bare or await cpu_of_request(proxy, wire.path, body), cpu_of_round_trips([body]))
+                )
             if app not in apps:
                 app.close()
             echo = wire.api.whole(issued if self.echoes else turn, "model-1")

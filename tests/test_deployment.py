@@ -5,6 +5,7 @@ import re
 import resource
 import signal
 import subprocess
+from itertools import product
 
 import agents
 import anyio
@@ -165,19 +166,19 @@ def get_weather(city: str) -> str:
     return "sunny"
 
 
-async def langchain_loop(url, streamed):
-    model, messages = (
-        ChatOpenAI(base_url=url, api_key="key", model="alias", streaming=streamed).bind_tools([get_weather]),
-        ["Weather?"],
-    )
+async def langchain_loop(url, streamed, http):
+    model = ChatOpenAI(base_url=url, api_key="key", model="alias", streaming=streamed, http_async_client=http)
+    model, messages = model.bind_tools([get_weather]), ["Weather?"]
     while (reply := await model.ainvoke(messages)).tool_calls:
         messages += [reply, *(ToolMessage("sunny", tool_call_id=each["id"]) for each in reply.tool_calls)]
     return reply.content
 
 
-async def agents_loop(url, streamed):
+async def agents_loop(url, streamed, http):
     agents.set_tracing_disabled(True)
-    model = agents.OpenAIChatCompletionsModel("alias", openai.AsyncOpenAI(base_url=url, api_key="key"))
+    model = agents.OpenAIChatCompletionsModel(
+        "alias", openai.AsyncOpenAI(base_url=url, api_key="key", http_client=http)
+    )
     agent = agents.Agent("forecaster", model=model, tools=[agents.function_tool(get_weather)])
     if not streamed:
         return (await agents.Runner.run(agent, "Weather?")).final_output
@@ -190,10 +191,10 @@ async def agents_loop(url, streamed):
 @pytest.mark.parametrize("loop", [langchain_loop, agents_loop])
 async def test_frameworks_that_drop_the_fields_finish_through_the_relay(relay, servers, loop):
     server = relay().ready()
-    for field in ("extra_content", "reasoning_content"):
-        for streamed in (False, True):
+    async with openai.DefaultAsyncHttpxClient() as http:
+        for field, streamed in product(("extra_content", "reasoning_content"), (False, True)):
             vendor = servers[1].app = FakeVendor(field, steps=3, parallel=2, ids="short")
             with pytest.raises(openai.BadRequestError):
-                await loop(f"{servers[1].url}/v1", streamed)
-            assert (await loop(f"{server.url}/v1", streamed)).startswith("It is sunny")
+                await loop(f"{servers[1].url}/v1", streamed, http)
+            assert (await loop(f"{server.url}/v1", streamed, http)).startswith("It is sunny")
             assert vendor.verdicts == [Verdict.KEPT] * 3

@@ -9,12 +9,15 @@ import anyio
 import httpx
 import openai
 import pytest
+from starlette.applications import Starlette
+from starlette.responses import StreamingResponse
+from starlette.routing import Route
 
 from asgi_toolcall_passthrough import MemoryStore, Tool, WebSearch
 from asgi_toolcall_passthrough.testing import FakeVendor, Say, Verdict
 
 from .gateway_clients import SCHEMA, ChatClient, GeminiChatClient, Index, MessagesClient, ResponsesClient, offers
-from .support import RESPONSES, Forwarder, body_of, error, events_of, http_for, stripped, wrap
+from .support import MESSAGES, RESPONSES, Forwarder, body_of, error, events_of, http_for, receiver, stripped, wrap
 
 
 def search(*queries, text="", stop=None):
@@ -183,6 +186,8 @@ def test_an_upstream_error_keeps_its_type_and_message(gateway, failing_round):
     with pytest.raises((anthropic.APIError, openai.APIError)) as raised:
         client.ask()
     assert "slow_down" in str(raised.value.body) and "Too fast." in str(raised.value.body)
+    if failing_round == 2 and not gateway.streamed:
+        assert raised.value.response.headers["x-should-retry"] == "false"
     if failing_round == 1:
         assert (raised.value.status_code, raised.value.response.json(), gateway.index.queries) == (429, body, [])
 
@@ -361,3 +366,79 @@ def test_previous_response_id_continues_from_the_last_round(gpt, record):
     client.history, client.options["previous_response_id"] = [], answer.raw.id
     assert client.follow_up(answer).text == "Done."
     assert ("Fact about two." in str(gpt.results)) == (record == "kept")
+
+
+def test_a_regenerated_reply_does_not_get_the_discarded_ones_rounds(gateway):
+    client = gateway.start(search("one"), Say("Done."), Say("Done."), Say("More."))
+    client.ask()
+    del client.history[1:]
+    assert client.follow_up(client.ask()).text == "More."
+    assert gateway.results == []
+
+
+def test_hidden_rounds_that_overflow_the_context_are_left_out(gateway):
+    client = gateway.start(search("one"), Say("Done."), Say("More."))
+    answer = client.ask()
+
+    async def small_context(scope, receive, send):
+        request = json.loads(await body_of(receive))
+        if "Fact about" in str(request):
+            await send({"type": "http.response.start", "status": 400})
+            await send({"type": "http.response.body", "body": b"prompt is too long"})
+        else:
+            await gateway.vendor(scope, receiver(request), send)
+
+    gateway.proxy = Forwarder(small_context, on_request=stripped)
+    gateway.restart(gateway.store)
+    assert client.follow_up(answer).text == "More."
+
+
+def test_the_fields_of_hidden_rounds_go_to_no_other_vendor(gateway):
+    client = gateway.start(search("one"), Say("Done."), Say("More."))
+    answer = client.ask()
+    gateway.proxy.host, gateway.proxy.on_request, gateway.vendor.field, client.options["model"] = (
+        "other.test",
+        None,
+        None,
+        "other",
+    )
+    assert client.follow_up(answer).text == "More."
+    assert [each.status for each in gateway.vendor.requests] == [200] * 3 and len(gateway.results) == 1
+
+
+def test_an_app_that_bills_after_its_last_frame_is_not_cut_off(claude):
+    client, billed = claude.start(search("one"), Say("Done.")), []
+
+    async def billing(request):
+        response = await http_for(claude.vendor).post(MESSAGES, content=await request.body())
+
+        async def frames():
+            yield response.content
+            await anyio.sleep(0.02)
+            billed.append(True)
+
+        return StreamingResponse(frames(), media_type=response.headers["content-type"])
+
+    claude.proxy = Starlette(routes=[Route(MESSAGES, billing, methods=["POST"])])
+    claude.restart(claude.store)
+    request = {"model": "m", "messages": client.history, "stream": claude.streamed, "tools": client.options["tools"]}
+    assert b"message" in httpx.post(client.url + MESSAGES, json=request).content
+    assert billed == [True, True]
+
+
+def test_a_call_that_tool_choice_forbids_is_dropped(claude):
+    answer = claude.start(search("one", text="So."), request={"tool_choice": {"type": "none"}}).ask()
+    assert (answer.text, answer.calls, claude.index.queries) == ("So.", [], [])
+
+
+def test_a_question_that_quotes_one_of_our_ids_is_only_text(claude):
+    client = claude.start(search("one"), Say("Done."), declares=[NATIVE])
+    client.history[0]["content"] = "What is srvtoolu_gateway_ab12?"
+    assert client.ask().text == "Done."
+
+
+def test_responses_max_tool_calls_bounds_native_searches(gpt):
+    gpt.start(
+        search("one", "two"), Say("Done."), declares=[{"type": "web_search"}], request={"max_tool_calls": 1}
+    ).ask()
+    assert gpt.index.queries == ["one"]

@@ -10,7 +10,23 @@ from asgi_toolcall_passthrough.testing import FakeVendor, Say
 from asgi_toolcall_passthrough.testing.vendor_apis import MessagesApi, Spoken
 
 from .gateway_clients import SCHEMA, Index
-from .support import MESSAGES, SHARED, Rig, chat, events_of, http_for, http_scope, receiver, sse, user, wrap
+from .support import (
+    CHAT,
+    MESSAGES,
+    SHARED,
+    Rig,
+    body_of,
+    call,
+    chat,
+    delta,
+    events_of,
+    http_for,
+    http_scope,
+    receiver,
+    sse,
+    user,
+    wrap,
+)
 
 pytestmark = pytest.mark.anyio
 REQUEST = chat(user(), stream=True, tools=[{"name": "web_search", "input_schema": SCHEMA}])
@@ -73,7 +89,7 @@ async def test_an_answer_is_not_held_for_the_apps_background_tasks_and_leaves_by
 
 @pytest.mark.parametrize(
     "frames",
-    [SEARCH[:-1], [*SEARCH[:-3], SEARCH[-3][:20]], [*SEARCH[:-3], b"data: {oops\n\n", *SEARCH[-3:]], [*SEARCH[:-2], *sse({"type": "error", "error": {}})]],
+    [SEARCH[:-1], [*SEARCH[:-3], SEARCH[-3][:20]], [*SEARCH[:-3], b"data: {oops\n\n", *SEARCH[-3:]], [*SEARCH[:-2], *sse({"error": {"message": "Overloaded"}})]],
     ids=["no stop", "cut mid-frame", "malformed", "error event"],
 )  # fmt: skip
 async def test_a_broken_stream_runs_no_tool_and_ends_in_one_error_event(frames):
@@ -96,7 +112,7 @@ async def test_an_app_that_raises_after_a_clean_stream_runs_no_tool():
         await wrap(streaming(SEARCH, crash), tools=[WebSearch(index)])(
             http_scope(path=MESSAGES), receiver(REQUEST), send
         )
-    assert (events_of(out[-1]["body"])[0]["type"], out[-1]["more_body"], index.queries) == ("error", False, [])
+    assert (events_of(out[-2]["body"])[0]["type"], out[-1]["more_body"], index.queries) == ("error", False, [])
 
 
 @pytest.mark.parametrize("after", range(1, 16))
@@ -137,3 +153,27 @@ async def test_a_recorded_vllm_loop_gets_the_recorded_second_request(path):
     expected.get("tool_choice", {}).pop("name", None)
     assert [json.loads(body) for body in rig.sent] == [first["request"]["body"], expected]
     assert response.status_code == 200 and b'"tool_use"' not in response.content and b"end_turn" in response.content
+
+
+async def test_a_chat_stream_with_no_finish_runs_no_tool():
+    ran, request = [], chat(user(), stream=True, tools=[{"function": {"name": "purge"}}])
+    app = wrap(
+        streaming(sse(delta(tool_calls=[call(name="purge", arguments="")]), "[DONE]")),
+        tools=[Tool("purge", "", SCHEMA, lambda: ran.append(1))],
+    )
+    response = await http_for(app).post(CHAT, json=request)
+    assert (ran, events_of(response.content)[-1]["choices"][0]["finish_reason"]) == ([], "length")
+
+
+async def test_an_upstream_that_stays_open_after_its_end_marker_does_not_hold_the_next_round():
+    async def lingering(scope, receive, send):
+        await body_of(receive)
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
+        await send({"type": "http.response.body", "body": b"".join(SEARCH), "more_body": True})
+        if not index.queries:
+            await receive()
+
+    index = Index()
+    with anyio.fail_after(20):
+        response = await http_for(wrap(lingering, tools=[WebSearch(index)], max_rounds=2)).post(MESSAGES, json=REQUEST)
+    assert (index.queries, events_of(response.content)[-1]["type"]) == (["q"], "message_stop")

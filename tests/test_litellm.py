@@ -107,8 +107,8 @@ async def test_the_matrix_is_exact_in_every_cell_only_when_wrapped(litellm):
     with serve(vendor, litellm.vendor_port):
         for name, api, habit, streamed in product(VENDORS, ("chat", "messages", "responses"), HABITS, (False, True)):
             vendor.ids = "empty" if name == "gemini-native" and streamed else "short" if "gemini" in name else "long"
-            # LiteLLM repeats the arguments of Gemini's second streamed call when it translates to Messages.
-            vendor.parallel = 1 if (name, api, streamed) == ("gemini-compatible", "messages", True) else 2
+            # When it translates them, LiteLLM garbles parallel calls that stream with no index, as Gemini's do.
+            vendor.parallel = 1 if name == "gemini-compatible" and streamed and api != "chat" else 2
             cells.setdefault((name, api), {}).setdefault(habit, []).append(
                 await outcome(litellm, vendor, name, api, streamed, habit)
             )

@@ -1,5 +1,6 @@
 """Tools, search backends and MCP servers, each run through the loop."""
 
+import asyncio
 import json
 import sys
 from urllib.parse import parse_qs
@@ -46,6 +47,10 @@ def refusing(query):
     raise ToolError("Try another word.")
 
 
+async def cancelled_inside(query):
+    raise asyncio.CancelledError
+
+
 class Callable:
     async def __call__(self, arguments):
         return arguments["query"]
@@ -53,10 +58,10 @@ class Callable:
 
 @pytest.mark.parametrize(
     ("function", "told"),
-    [(by_keyword, '{"got":"x"}'), (lambda query: query, "x"), (lambda args: args["query"], "x"), (lambda **kw: [*kw], '["query"]'), (Callable(), "x"), (refusing, "Error: Try another word.")],
+    [(cancelled_inside, "Error: The tool failed (CancelledError)."), (lambda query, admin="no": admin, "no"), (by_keyword, '{"got":"x"}'), (lambda query: query, "x"), (lambda args: args["query"], "x"), (lambda **kw: [*kw], '["query"]'), (Callable(), "x"), (refusing, "Error: Try another word.")],
 )  # fmt: skip
 async def test_any_function_can_be_a_tool(function, told):
-    assert await run([Tool("t", "A tool.", SCHEMA, function)], {"name": "t"}, {"query": "x"}) == [told]
+    assert await run([Tool("t", "A tool.", SCHEMA, function)], {"name": "t"}, {"query": "x", "admin": "yes"}) == [told]
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,9 @@ def _examine(url: str, model: str, port: int, api_key: str, err: Console) -> tup
         raise CannotCheck("--url must look like http://127.0.0.1:4000")
     if not re.fullmatch(r"[!-~]+", api_key.strip()):
         raise CannotCheck("--api-key must be a key, without spaces")
-    vendor = FakeVendor(steps=2, accepts_dummies=True)  # one call a step: some proxies garble parallel ones, a fault of another kind
+    vendor = FakeVendor(
+        steps=2, accepts_dummies=True
+    )  # one call a step: some proxies garble parallel ones, a fault of another kind
     with ExitStack() as stack:
         try:
             vendor_url = stack.enter_context(serve(vendor, port))

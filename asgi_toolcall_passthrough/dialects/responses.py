@@ -147,7 +147,7 @@ class Responses(Dialect):
         if isinstance(item, str):
             return Role.USER, content_pieces(item)
         role, kind = item.get("role"), item.get("type") or ""
-        if role == "assistant" or kind.endswith("_call") or kind == "mcp_list_tools" or _kind(item) == OURS:
+        if role == "assistant" or kind.endswith("_call") or kind in (REASONING, "item_reference", "mcp_list_tools"):
             return Role.ASSISTANT, [item]
         if role:
             return Role.USER if role == "user" else Role.SYSTEM, content_pieces(item.get("content"))

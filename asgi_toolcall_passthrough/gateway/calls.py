@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import anyio
+import anyio.lowlevel
 
 from ..events import EventKind, describe
 from ..wire.values import dump
@@ -77,7 +78,8 @@ async def _run(tool: Tool, call: ToolCall, limits: Limits) -> tuple[Outcome, str
         except ToolError as error:
             cause = str(error) if error.is_loggable else error.code
             return Outcome(_capped(str(error), limits.max_result_bytes) or "The tool failed.", error.code), cause
-        except Exception as error:
+        except (Exception, anyio.get_cancelled_exc_class()) as error:
+            await anyio.lowlevel.checkpoint_if_cancelled()  # any other cancellation is the tool's own failure
             return Outcome(f"The tool failed ({type(error).__name__}).", "unavailable"), describe(error)
     cause = f"timed out after {limits.tool_timeout:g} s"
     return Outcome(f"The tool {cause}.", "unavailable"), cause

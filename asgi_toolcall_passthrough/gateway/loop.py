@@ -18,6 +18,8 @@ from .tools import Outcome
 
 CallApp = Callable[[bytes, set[int], Receive, Send], Awaitable[None]]
 """Sends one round through the four edges, given its body and the marks of the thinking blocks that we put in it."""
+_GRACE = 2.0
+"""Seconds for an app to end its body after the end marker. Proxies bill there."""
 
 
 class Loop:
@@ -27,8 +29,8 @@ class Loop:
         self._composer = self._shape.composer(self._shape, request.declared)
         self._round: Round | None = None
         self._tools = anyio.CancelScope()
-        self._is_streaming = self._is_finished = self._is_waiting = self._must_resend = False
-        self._client_left = False
+        self._is_streaming = self._is_finished = self._is_closed = self._must_resend = False
+        self._was_quiet = self._client_left = self._ran_tools = False
         self._error: Exception | None = None
 
     async def run(self, receive: Receive) -> None:
@@ -46,7 +48,9 @@ class Loop:
             if self._composer.rounds > 1 or self._is_streaming:
                 with contextlib.suppress(OSError):
                     await self._fail(500, {"message": "The gateway's upstream call failed."})
+                    await self._close_stream()
             raise self._error
+        await self._close_stream()
 
     async def _watch_client(self, receive: Receive) -> None:
         """The one reader of the real `receive`. While tools run, nobody else would notice a disconnect."""
@@ -58,12 +62,13 @@ class Loop:
         self._client_left = True
         self._tools.cancel()
         if self._round:
-            self._round.is_over.set()
+            self._round.abandon()
 
     async def _keep_alive(self) -> None:
         while True:
+            self._was_quiet = True
             await anyio.sleep(self._limits.ping_interval)
-            if self._is_waiting:
+            if self._was_quiet and self._is_streaming and not self._is_finished:
                 try:
                     await self._send(body_message(self._composer.ping, more=True))
                 except OSError:
@@ -76,10 +81,13 @@ class Loop:
         self._must_resend = False
         self._visit.report(EventKind.GATEWAY_ROUND, 1, request.dialect.name)
         limit = self._visit.ledger.max_body_bytes
-        this = self._round = Round(composer, limit, self._on_start, self._forward, self._on_end)
+        this = self._round = Round(composer, limit, self._on_start, self._forward, self._on_end, self._close_stream)
 
         async def receive() -> Message:
-            await this.is_over.wait()
+            await this.said_all.wait()
+            # An upstream may keep its stream open after the end marker, and the next round must not wait for that.
+            with anyio.move_on_after(None if self._is_finished else _GRACE):
+                await this.is_over.wait()
             return {"type": "http.disconnect"}
 
         # Tools run only once this has returned: an app that crashes can still end its stream cleanly.
@@ -110,30 +118,31 @@ class Loop:
 
     async def _forward(self, frames: bytes) -> None:
         if frames and self._is_streaming:
-            self._is_waiting = False
+            self._was_quiet = False
             await self._send({"type": BODY, "body": frames, "more_body": True})
 
     async def _on_end(self, this: Round) -> None:
         """Answer now unless there are tools to run. The app returns only after its background tasks."""
         composer = self._composer
         is_first = composer.rounds == 1 and not this.is_stream
-        if is_first and this.status == 400 and self._request.fill_gap(stated_error(this.plain_body)):
+        if is_first and await self._request.amend(this.status, lambda: stated_error(this.plain_body)):
             self._must_resend = True
-        elif is_first and not this.is_cut and (this.status != 200 or this.problem or composer.is_untouched):
-            self._is_finished = True
-            await self._send({**this.start, "trailers": False})
-            await self._send(body_message(bytes(this.held), more=False))
-        elif this.status != 200:
-            await self._fail(this.status, stated_error(this.plain_body), this)
+        elif is_first and not this.is_cut and (this.status != 200 or this.problem):
+            await self._pass_on(this)
+        elif this.status != 200 or (this.problem and not this.is_stream and not this.is_cut):
+            await self._fail(this.status, stated_error(this.plain_body) or {"message": this.problem}, this)
         elif composer.failed:
             await self._end_stream(b"")
         elif this.problem or not composer.ended:
             await self._fail(502, {"message": this.problem or "The model's stream ended early."})
-        elif not (composer.hides_calls and composer.is_whole) or self._is_last:
-            parts = [] if composer.is_untouched else composer.visible_parts()
+        elif not (composer.hides_calls and composer.is_whole) or self._is_last or self._request.forbids_tools:
+            parts = composer.visible_parts()
             await self._finish(this, parts, parts, [])
-        else:
-            self._is_waiting = self._is_streaming
+
+    async def _pass_on(self, this: Round) -> None:
+        self._is_finished = True
+        await self._send({**this.start, "trailers": False})
+        await self._send(body_message(bytes(this.held), more=False))
 
     async def _run_tools(self, this: Round) -> None:
         composer, shape, declared = self._composer, self._shape, self._request.declared
@@ -144,7 +153,7 @@ class Loop:
         composer.earlier += visible
         composer.shows_searches |= bool(searches)
         await self._forward(b"".join([composer.search_begins(calls[at]) for at in searches[:1]]) + composer.ping)
-        self._is_waiting = self._is_streaming
+        self._ran_tools = True
         outcomes = await run_calls(calls, declared, self._limits, self._visit.report)
         await self._show_searches([(calls[at], outcomes[at]) for at in searches])
         results = [shape.result(call.id, outcome) for call, outcome in zip(calls, outcomes, strict=True)]
@@ -154,11 +163,12 @@ class Loop:
             await self._finish(this, shown, parts, results)
         else:
             self._request.extend(parts, calls, results)
-            self._is_waiting = self._is_streaming
 
     def _is_malformed(self, part: Object) -> bool:
         call = self._shape.call_of(part)
-        return call is not None and call.name in self._request.declared and not isinstance(call.parsed(), dict)
+        if call is None or call.name not in self._request.declared:
+            return False
+        return call.arguments == "" or not isinstance(call.parsed(), dict)
 
     async def _show_searches(self, searches: Sequence[tuple[ToolCall, Outcome]]) -> None:
         """Each call with its result. The first call was shown before the tools ran."""
@@ -170,21 +180,28 @@ class Loop:
         composer, request = self._composer, self._request
         if self._is_streaming or composer.shows_searches:
             shown = composer.earlier + shown
-        if request.hidden or pending:
-            try:
-                await request.recall.remember(shown, request.hidden, last, pending, composer.reply_ids())
-            except Exception as error:
-                self._visit.report_fault(error, "remembering hidden rounds")
+        try:
+            await request.recall.remember(shown, request.hidden, last, pending, composer.reply_ids())
+        except Exception as error:
+            self._visit.report_fault(error, "remembering hidden rounds")
         if self._is_streaming:
             await self._end_stream(composer.last_frames(shown))
+        elif composer.is_untouched:
+            await self._pass_on(this)
         else:
             document = composer.document(shown)
             self._is_finished = True
             await send_json(self._send, 200, document, this.start.get("headers", ()))
 
     async def _end_stream(self, frames: bytes) -> None:
-        self._is_finished, self._is_waiting = True, False
-        await self._send(body_message(frames, more=False))
+        self._is_finished = True
+        await self._forward(frames)
+
+    async def _close_stream(self) -> None:
+        """Not before the app's own body ends: the server would tell it that the client has gone."""
+        if self._is_streaming and self._is_finished and not self._is_closed:
+            self._is_closed = True
+            await self._send(body_message(b"", more=False))
 
     async def _fail(self, status: int, stated: Object, this: Round | None = None) -> None:
         if self._is_finished or self._client_left:
@@ -196,4 +213,7 @@ class Loop:
             await self._end_stream(self._composer.error_frames(error))
         else:
             self._is_finished = True
-            await send_json(self._send, status, error, this.start.get("headers", ()) if this else ())
+            headers = list(this.start.get("headers", ())) if this else []
+            if self._ran_tools:  # or the SDKs would send the request again by themselves, and the tools would run twice
+                headers = [*without(headers, (b"x-should-retry",)), (b"x-should-retry", b"false")]
+            await send_json(self._send, status, error, headers)

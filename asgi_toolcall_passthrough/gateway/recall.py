@@ -8,6 +8,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from ..dialects.base import Dialect, Role
+from ..dialects.inspect import is_readable, tokens
 from ..dialects.turns import Field, Turn
 from ..ledger.history import History, Placed
 from ..ledger.identity import Origin, reply_key
@@ -38,28 +39,41 @@ class Recall:
     def __init__(self, visit: Visit, history: History, shape: Shape) -> None:
         self._visit, self._history, self._shape = visit, history, shape
         self.our_blocks: set[int] = set()
+        self.has_put_back = False
 
     async def remember(
         self, shown: list[Object], hidden: list[Object], last: list[Object], pending: list[Object], ids: Any
     ) -> None:
-        """`hidden`: the entries before the last round. `last`: its parts. `pending`: results for our calls in it."""
+        """`hidden`: the entries before the last round. `last`: its parts. `pending`: results for our calls in it.
+
+        A reply that hid nothing is filed too, so that it is not taken for a like one that did.
+        """
         visit, history = self._visit, self._history
         (turn,) = read_turns(history.dialect, self._shape.entries_of(shown), joined=True)
-        rounds = {"hidden": hidden, "last": last, "pending": pending, "showed_thinking": bool(chain_marks(turn.fields))}
-        rounds |= {"last_id": ids[1]} if ids else {}
+        rounds: Object = {"hidden": hidden, "last": last if hidden or pending else [], "pending": pending}
+        rounds |= {"showed_thinking": bool(chain_marks(turn.fields)), "last_id": ids and ids[1]}
         turn = replace(turn, fields=(Field("rounds", rounds),))
         record, keys = visit.filing(Kind.ROUNDS, turn, history.setting, _ANYWHERE, history.dialect)
-        await visit.file([(record, keys + ([reply_key(visit.tenant, ids[0])] if ids else []))], blocking=False)
+        if ids:
+            conversation = getattr(history.document.view, "conversation", None)
+            keys += [self._key_of(name) for name in (ids[0], conversation) if name]
+        await visit.file([(record, keys)], blocking=False)
 
-    async def continued(self, reply_id: str) -> Object | None:
-        """The rounds behind a reply that a request names instead of repeating it."""
-        key = reply_key(self._visit.tenant, reply_id)
+    def _key_of(self, name: Any) -> bytes:
+        return reply_key(self._visit.tenant, str(name.get("id") if isinstance(name, dict) else name))
+
+    async def continued(self) -> Object | None:
+        """The rounds behind the reply, or the conversation, that the request names instead of repeating it."""
+        key = self._key_of(self._history.document.view.continues)
         records = (await self._visit.ledger.shelf.read([key], blocking=False))[key].records
         return records[0].fields[0].value if records else None
 
     async def entries(self, *, with_hidden: bool) -> list[Any] | None:
         """The history as the model should see it, or None if that is how it stands."""
         history, shape = self._history, self._shape
+        self.has_put_back = False
+        if not history.turns:
+            return None
         records = await self._records() if with_hidden else [None] * len(history.turns)
         has_marks = bool(shape.search_mark) and shape.search_mark.encode() in history.document.body
         if not has_marks and not any(records):
@@ -92,12 +106,13 @@ class Recall:
         ]
         for placed, (rows, until) in zip(stale, await self._visit.look_up(history, stale, blocking=False), strict=True):
             record = choose(rows, Kind.ROUNDS, placed.turn, history.setting_of(placed), lambda _: True).record
+            rounds = record.fields[0].value if record and record.dialect == history.dialect.name else {}
+            record = record if rounds.get("hidden") or rounds.get("pending") else None
             if record and not placed.steps[_SLOT]:
                 placed.size += 2 * len(encode(record.fields))
             placed.steps[_SLOT] = until, history.system, record
         history.keep(0)
-        found = [placed.steps[_SLOT][2] for placed in history.turns]
-        return [record if record and record.dialect == history.dialect.name else None for record in found]
+        return [placed.steps[_SLOT][2] for placed in history.turns]
 
     def _put_back(self, placed: Placed, echo: list[Object], rounds: Object) -> _Rounds | None:
         shape, dialect = self._shape, self._history.dialect
@@ -110,12 +125,16 @@ class Recall:
         if len(echoed) != len(theirs):
             return None
         last = [dict(zip(theirs, echoed, strict=True)).get(at, part) for at, part in enumerate(rounds["last"])]
+        if last and echo and "cache_control" in echo[-1]:
+            last[-1] = last[-1] | {"cache_control": echo[-1]["cache_control"]}
         entries = [*rounds["hidden"], *shape.entries_of(last)]
         kept = chain_marks(placed.turn.fields)
-        if rounds["showed_thinking"] and not kept:  # it may have been taken out on purpose; the ledger decides
-            entries = [each for entry in entries for each in _without_thinking(dialect, entry)]
-        else:
-            self.our_blocks |= thinking_marks(dialect, entries) - kept
+        # The ledger restores vendor fields, and only for their own vendor. But it adds no thinking to a request that
+        # has some, so thinking stays, unless the client took out what it was shown.
+        keeps_thinking = bool(kept) or not rounds["showed_thinking"]
+        self.our_blocks |= thinking_marks(dialect, entries) - kept if keeps_thinking else set()
+        entries = [each for entry in entries for each in _without_fields(dialect, entry, keeps_thinking)]
+        self.has_put_back = True
         return entries, rounds["pending"], last
 
     def _unshow(self, echo: list[Object]) -> _Rounds | None:
@@ -140,9 +159,14 @@ class Recall:
         return entries + self._shape.with_results(results, [parse(entry) for entry in following], order)
 
 
-def _without_thinking(dialect: Dialect, entry: Object) -> list[Any]:
+def _without_fields(dialect: Dialect, entry: Object, keeps_thinking: bool) -> list[Any]:
+    def stays(field: Field) -> bool:
+        if field.chained:
+            return keeps_thinking
+        return not (dialect.adopt(field) or (field.call is None and (is_readable(field) or tokens(field))))
+
     for turn in read_turns(dialect, [entry]):
-        kept = [field for field in turn.fields if not field.chained]
+        kept = list(filter(stays, turn.fields))
         if len(kept) < len(turn.fields):
             return [Raw(bytes(each)) for each in dialect.write_turn([Raw(encode(entry))], turn, kept)]
     return [entry]

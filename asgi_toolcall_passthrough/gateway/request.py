@@ -1,6 +1,6 @@
 """The client's request, as each round sends it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -13,7 +13,7 @@ from .recall import Recall, thinking_marks
 from .shapes.base import Refusal, Shape
 from .tools import Outcome, Tool
 
-_SETTINGS = ("background", "conversation", "n", "tool_choice")
+_SETTINGS = ("background", "conversation", "max_tool_calls", "n", "tool_choice")
 
 
 class _Named(Struct, gc=False):
@@ -40,21 +40,29 @@ class LoopRequest:
         self._client_tools: list[Raw] = []
         self._settings: Object = {}
         self._newest: list[Object] = []
+        self._choice: Any = None
         self._gaps_filled = 0
 
     async def prepare(self, tools: Mapping[str, Tool]) -> None:
         """Raises `Refusal`."""
-        history, shape, key = self._history, self.shape, self.dialect.history_key
         self._declare(tools)
-        if (entries := await self.recall.entries(with_hidden=bool(self.declared))) is not None:
+        await self._set_history(with_hidden=bool(self.declared))
+
+    async def _set_history(self, *, with_hidden: bool) -> None:
+        shape, key, continues = self.shape, self.dialect.history_key, self._history.document.view.continues
+        self._edits.pop(key, None)
+        if (entries := await self.recall.entries(with_hidden=with_hidden)) is not None:
             self._edits[key] = entries
-        reply_id = history.document.view.continues
-        if shape.continuation_key and isinstance(reply_id, str):
-            rounds = await self.recall.continued(reply_id)
-            if rounds and self._setting(shape.continuation_key):
-                order = [call.id for call in map(shape.call_of, rounds["last"]) if call]
+        if shape.continuation_key and continues and (rounds := await self.recall.continued()):
+            if self._setting(shape.continuation_key) not in (None, rounds["last_id"]):
                 self._edits[shape.continuation_key] = rounds["last_id"]
+            order = [call.id for call in map(shape.call_of, rounds["last"]) if call]
+            if any(call_id.encode() in self._history.document.body for call_id in order):
                 self._prepend(rounds["pending"], order)
+
+    @property
+    def forbids_tools(self) -> bool:
+        return self._choice in ("none", {"type": "none"})
 
     def _setting(self, name: str) -> Any:
         if not self._settings:
@@ -77,7 +85,7 @@ class LoopRequest:
         taken = [(name.function or name).name for name, ours in zip(names, found, strict=True) if not ours]
         if clash := self.declared.keys() & taken or (len(self.declared) + len(taken) < len(specs) and self.declared):
             raise Refusal(f"Two tools have the same name, and this gateway runs one of them ({', '.join(clash)}).")
-        self.shape.check({name: self._setting(name) for name in _SETTINGS})
+        self.shape.check({name: self._setting(name) for name in _SETTINGS}, self.declared)
         if any(ours and ours[2] != parse(spec) for spec, ours in zip(specs, found, strict=True)):
             self._edits["tools"] = [ours[2] if ours else spec for spec, ours in zip(specs, found, strict=True)]
         choice = self._setting("tool_choice")
@@ -96,15 +104,22 @@ class LoopRequest:
             entries = [parse(entry) if isinstance(entry, Raw) else entry for entry in self._entries()]
             self._edits[self.dialect.history_key] = self.shape.with_results(results, entries, order)
 
-    def fill_gap(self, error: Object) -> bool:
-        """The app keeps a call of ours whose result we no longer have. Say so to the model, and go on."""
-        call_id = self.shape.unanswered_call(error)
-        is_theirs = not call_id or call_id.encode() in self.body(is_last=False)
-        if is_theirs or self._gaps_filled >= 5 or not self._history.document.view.continues:
+    async def amend(self, status: int, read_error: Callable[[], Object]) -> bool:
+        """After the first round: whether it was refused for something of ours, and can be sent again."""
+        if status not in (400, 413, 422):
+            return False
+        if self.recall.has_put_back:  # the client cannot trim what it cannot see, and the context may be full
+            await self._set_history(with_hidden=False)
+            return True
+        # The app keeps a call of ours whose result we no longer have. Say so to the model, and go on.
+        call_id = self.shape.unanswered_call(read_error())
+        if not call_id or self._gaps_filled >= 5 or not self._history.document.view.continues:
             return False
         self._gaps_filled += 1
-        self._prepend([self.shape.result(call_id or "", Outcome("This result is no longer available."))], [])
-        return True
+        is_new = call_id.encode() not in self.body(is_last=False)
+        if is_new:
+            self._prepend([self.shape.result(call_id, Outcome("This result is no longer available."))], [])
+        return is_new
 
     def extend(self, parts: Sequence[Object], calls: Sequence[ToolCall], results: Sequence[Object]) -> None:
         """Add a round that called only our tools."""

@@ -12,7 +12,7 @@ from .shapes.base import Composer
 
 
 class Round:
-    """`forward` takes a stream's frames, and `on_end` is called once, as soon as the reply has said all it will."""
+    """`forward` takes a stream's frames. `on_end` is called at the end marker, and `on_over` when the body ends."""
 
     def __init__(
         self,
@@ -21,17 +21,17 @@ class Round:
         on_start: Callable[["Round"], Awaitable[None]],
         forward: Callable[[bytes], Awaitable[None]],
         on_end: Callable[["Round"], Awaitable[None]],
+        on_over: Callable[[], Awaitable[None]],
     ) -> None:
         self.start: Message = {}
         self.is_stream = False
         self.held = bytearray()
         """A buffered body, as it came."""
         self.problem = ""
-        self.is_over = anyio.Event()
-        """The body has ended, or the client has gone."""
+        self.said_all, self.is_over = anyio.Event(), anyio.Event()
         self.has_ended = False
         self._composer, self._limit = composer, limit
-        self._on_start, self._forward, self._on_end = on_start, forward, on_end
+        self._on_start, self._forward, self._on_end, self._on_over = on_start, forward, on_end, on_over
         self._splitter = sse.Splitter(limit)
         self._decompress: Decompress | None = None
         self._size = 0
@@ -73,22 +73,28 @@ class Round:
                 self.has_ended = True
                 self._take_end()
                 await self._on_end(self)
+                self.said_all.set()
         if not more:
+            await self._on_over()
             self.is_over.set()
 
+    def abandon(self) -> None:
+        self.said_all.set()
+        self.is_over.set()
+
     def _compose(self, chunk: bytes, more: object) -> bytes:
-        composer, out = self._composer, b""
+        composer, out = self._composer, []
         try:
             run = self._splitter.feed(self._decompress(chunk) if self._decompress else chunk)
             if not more and (rest := self._splitter.rest()).strip():
                 run += rest + b"\n\n"
             for frame in sse.frames(run):
-                out += composer.take_frame(frame)
+                out.append(composer.take_frame(frame))
                 if composer.ended or composer.failed:
                     break
         except (*UNREADABLE, sse.TooLarge):
             self.problem = "The model's stream is malformed."
-        return out
+        return b"".join(out)
 
     def _take_end(self) -> None:
         composer = self._composer

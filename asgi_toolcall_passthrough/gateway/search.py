@@ -105,7 +105,7 @@ class WebSearch(Tool):
         narrowed._domains, narrowed.run = [domains, *self._domains], narrowed._search
         return narrowed
 
-    async def _search(self, query: str, **_: object) -> list[Hit]:
+    async def _search(self, query: str) -> list[Hit]:
         if not query.strip():
             raise ToolError("The query is empty.", "invalid_tool_input")
         allowed = next((each.allowed for each in self._domains if each.allowed), ())

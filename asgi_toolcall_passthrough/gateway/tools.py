@@ -13,6 +13,7 @@ import msgspec
 from ..wire.values import Object
 
 _NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
+_OTHER_SOURCES_OF_KEYS = ("$ref", "additionalProperties", "allOf", "anyOf", "oneOf", "patternProperties")
 
 
 class ToolError(Exception):
@@ -64,12 +65,17 @@ class Tool:
         self.name, self.description, self.input_schema, self.run = name, description, input_schema, run
         self._validator = validator(input_schema, registry=referencing.Registry())  # which fetches no remote $ref
         self._takes_dict = _takes_dict(run, input_schema)
+        # The model must not reach a parameter of `run` that the schema does not offer.
+        is_open = self._takes_dict or any(map(input_schema.get, _OTHER_SOURCES_OF_KEYS))
+        self._known = None if is_open else input_schema.get("properties")
 
     async def call(self, arguments: Any) -> Any:
         if not isinstance(arguments, dict):
             raise ToolError("The input is not a JSON object.", "invalid_tool_input")
         if error := next(self._validator.iter_errors(arguments), None):
             raise ToolError(f"Invalid input at {error.json_path}: {error.message[:500]}", "invalid_tool_input")
+        if self._known is not None:
+            arguments = {key: value for key, value in arguments.items() if key in self._known}
         run = partial(self.run, arguments) if self._takes_dict else partial(self.run, **arguments)
         if inspect.iscoroutinefunction(self.run):
             return await run()

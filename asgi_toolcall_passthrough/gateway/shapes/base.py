@@ -114,8 +114,8 @@ class Shape(ABC):
     def declare(self, spec: Object, tools: Mapping[str, Tool]) -> tuple[str, Declared, Object] | None:
         """If this entry of `tools` is ours: its name for the model, its terms, and the entry to send."""
 
-    def check(self, request: Object) -> None:  # noqa: B027
-        """Raise `Refusal` for settings that a loop cannot honour."""
+    def check(self, request: Object, declared: Mapping[str, Declared]) -> None:  # noqa: B027
+        """Apply the request's other settings. Raise `Refusal` for one that a loop cannot honour."""
 
     @abstractmethod
     def forced_name(self, choice: Any) -> str | None:

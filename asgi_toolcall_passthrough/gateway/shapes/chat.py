@@ -37,7 +37,7 @@ class _ChatComposer(Composer):
 
     @property
     def is_whole(self) -> bool:
-        return self.stop in ("tool_calls", "stop", "function_call", None)
+        return self.stop in ("tool_calls", "stop", "function_call") or (self.stop is None and bool(self._reply))
 
     def parts(self) -> list[Object]:
         if self._parts is None:
@@ -109,7 +109,7 @@ class _ChatComposer(Composer):
         self.hides_calls, self.ended = any(map(self.is_ours, self._parts)), True
 
     def _finish_reason(self) -> Any:
-        return self.stop if not self.is_whole else "tool_calls" if self.has_client_calls() else "stop"
+        return (self.stop or "length") if not self.is_whole else "tool_calls" if self.has_client_calls() else "stop"
 
     def last_frames(self, shown: list[Object]) -> bytes:
         if self.is_untouched:
@@ -149,7 +149,7 @@ class ChatShape(Shape):
             return None
         return tool.name, Declared(tool), spec | {"function": function_for(function, tool, "parameters")}
 
-    def check(self, request: Object) -> None:
+    def check(self, request: Object, declared: Mapping[str, Declared]) -> None:
         if request.get("n") not in (None, 1):
             raise Refusal("n must be 1 in a request that declares a tool which this gateway runs.")
 

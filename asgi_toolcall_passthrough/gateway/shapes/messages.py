@@ -11,7 +11,7 @@ from ...wire.values import UNREADABLE, Object, dump, parse, splice, unmask, view
 from ..calls import Declared, ToolCall
 from ..search import Hit, describe_hits
 from ..tools import Outcome, Tool
-from .base import SEARCH_NAME, Composer, Refusal, Shape, function_for, request_domains, search_tool
+from .base import SEARCH_NAME, Composer, Refusal, Shape, function_for, request_domains, search_tool, stated_error
 
 _INDEX = re.compile(rb'"index"\s*:\s*\d+')
 _DELTA_KEYS = {"text": "text", "thinking": "thinking", "tool_use": "input"}
@@ -84,7 +84,9 @@ class _MessagesComposer(Composer):
         return frame if shown_as == index else sse.with_data(frame, splice(payload, {"index": shown_as}))
 
     def _take_lifecycle(self, frame: bytes, kind: str, event: Object) -> bytes:
-        self.failed |= kind == "error" or "error" in event
+        if kind == "error" or "error" in event:
+            self.failed = True  # the SDK raises only for a frame with this name
+            return self.error_frames({"type": "error", "error": {"type": "api_error"} | stated_error(dump(event))})
         if kind == "message_start":
             self.usage = event["message"].get("usage") or {}
             return frame if self.rounds == 1 else b""

@@ -163,9 +163,12 @@ class ResponsesShape(Shape):
         function = function_for({"type": "function", "name": SEARCH_NAME, "strict": False}, tool, "parameters")
         return SEARCH_NAME, Declared(tool, is_native=True), function
 
-    def check(self, request: Object) -> None:
+    def check(self, request: Object, declared: Mapping[str, Declared]) -> None:
         if request.get("background"):
             raise Refusal("background cannot be used with a tool that this gateway runs.")
+        for each in declared.values():
+            if each.is_native and type(request.get("max_tool_calls")) is int:
+                each.uses_left = request["max_tool_calls"]
 
     def forced_name(self, choice: Any) -> str | None:
         if not isinstance(choice, dict):
