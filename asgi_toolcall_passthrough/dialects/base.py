@@ -91,8 +91,8 @@ class Dialect(ABC):
     field_names: ClassVar[dict[Need, tuple[str, ...]]]
     """The fields that a complaint is about."""
 
-    def open(self, body: bytes) -> Document:
-        return Document(body, self.request_shape, self.history_key)
+    def open(self, body: bytes, text: bytes) -> Document:
+        return Document(body, text, self.request_shape, self.history_key)
 
     @abstractmethod
     def read_entry(self, entry: Raw) -> tuple[Role, list[Any]]:

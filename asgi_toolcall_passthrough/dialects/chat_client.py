@@ -62,7 +62,16 @@ class ClientEditor:
         self._issued: list[_Issued] | None = None
 
     def document(self, body: bytes) -> bytes:
-        return self._edit(body)[1] if _HAS_CALLS(body) else body
+        return self._edit(body)[1] if _HAS_CALLS(body) and not self._is_vendors_own(body) else body
+
+    def _is_vendors_own(self, body: bytes) -> bool:
+        """Then it has lost nothing, and only its ids can need repair."""
+        for reader in self._upstream:
+            if body in reader.latest and reader.given:
+                return all(
+                    len({call.id for call in turn.calls} - {""}) == len(turn.calls) for turn in reader.given.values()
+                )
+        return False
 
     def _feed_document(self, chunk: bytes) -> bytes:
         held = self._splitter.held

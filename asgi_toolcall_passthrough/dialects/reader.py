@@ -25,7 +25,7 @@ class ReplyReader:
         self._waiting = bytearray()
         self._bytes_tried = 0
         self._closed = False
-        self._given: dict[int, Turn] = {}
+        self.given: dict[int, Turn] = {}
         self.latest: list[bytes] = []
         """The events of the last batch."""
         self.feed = self._feed_first
@@ -72,7 +72,8 @@ class ReplyReader:
         return self._merger.ended
 
     def _merge_document(self) -> None:
-        self._merger.add([bytes(self._waiting)])
+        self.latest = [bytes(self._waiting)]
+        self._merger.add(self.latest)
         if self._merger.ended or self._merger.turns(unfinished=True):
             self._merger.ended = self._closed = True
             self._waiting.clear()
@@ -95,7 +96,7 @@ class ReplyReader:
     def new_turns(self) -> list[Turn]:
         """The turns that ended, or changed after their end, since the last call."""
         turns = self._merger.turns(unfinished=self._closed)
-        given = self._given
+        given = self.given
         # Some vendors put a finish on every frame. A turn without fields is not worth a write for each.
         new = {
             index: turn

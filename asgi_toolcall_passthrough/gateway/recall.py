@@ -10,17 +10,17 @@ from msgspec.structs import replace
 from ..dialects.base import Dialect, Role
 from ..dialects.inspect import is_readable, tokens
 from ..dialects.turns import Field, Turn
-from ..ledger.history import History, Placed
+from ..ledger.history import History
 from ..ledger.identity import Origin, reply_key
 from ..ledger.matching import choose
 from ..ledger.records import Kind, Record
 from ..ledger.rules import chain_marks
+from ..ledger.scan import Placed
 from ..ledger.visit import Visit
 from ..wire.values import UNREADABLE, Object, encode, parse
 from .shapes.base import Shape
 
 _ANYWHERE = Origin("", "")
-_SLOT = 2
 _Rounds = tuple[list[Any], list[Any], list[Any]]
 """History entries, the results that they still lack, and the parts of the last one."""
 
@@ -99,7 +99,7 @@ class Recall:
         stale = [
             placed
             for placed in history.turns
-            if not (known := placed.steps[_SLOT])
+            if not (known := placed.rounds)
             or known[0] < now
             or known[1] != history.system
             or placed is history.turns[-1]
@@ -108,11 +108,10 @@ class Recall:
             record = choose(rows, Kind.ROUNDS, placed.turn, history.setting_of(placed), lambda _: True).record
             rounds = record.fields[0].value if record and record.dialect == history.dialect.name else {}
             record = record if rounds.get("hidden") or rounds.get("pending") else None
-            if record and not placed.steps[_SLOT]:
-                placed.size += 2 * len(encode(record.fields))
-            placed.steps[_SLOT] = until, history.system, record
-        history.keep(0)
-        return [placed.steps[_SLOT][2] for placed in history.turns]
+            if record and not placed.rounds:
+                history.weigh(2 * len(encode(record.fields)))
+            placed.rounds = until, history.system, record
+        return [placed.rounds[2] for placed in history.turns]
 
     def _put_back(self, placed: Placed, echo: list[Object], rounds: Object) -> _Rounds | None:
         shape, dialect = self._shape, self._history.dialect

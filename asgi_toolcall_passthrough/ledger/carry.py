@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..dialects.base import Dialect
 from ..dialects.turns import Field, Turn
-from .history import Placed
+from .scan import Placed
 
 
 def _content(turn: Turn) -> object:

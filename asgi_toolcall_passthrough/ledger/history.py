@@ -1,178 +1,186 @@
-"""The assistant turns of a request, each with a digest of the conversation before it.
+"""The assistant turns of a request.
 
-A request is mostly the one before it plus a step. So the scan of a history is kept, and the next request goes on
-from there once a hash shows that it starts with the same bytes.
+A request is mostly the one before it plus a step. So a scan is kept with a hash of the bytes that it covered, and
+the next request that holds those bytes is read only around them.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
-from msgspec import Raw
-from xxhash import xxh3_64_intdigest, xxh3_128, xxh3_128_digest
+from msgspec import DecodeError, Raw, Struct
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from ..dialects.base import Dialect, Role
-from ..dialects.turns import Turn, content_pieces
-from ..wire.values import UNREADABLE
+from ..dialects.turns import content_pieces
+from ..wire.document import Document, Span
+from ..wire.values import elements, mask
 from .cache import Cache
-from .identity import Row, Setting
+from .identity import Setting
+from .scan import TURN_BYTES, Placed, Scan, digest, read_entry
 
-_LOOK_BACK = 96
-"""How many entries a request may add to a kept scan and still find it."""
 _UNSETTLED = 4
 """Clients move cache markers among this many last entries."""
-_TURN_OVERHEAD = 2200
-_END = b"\xff"  # not in UTF-8
+_BRANCHES = 4
+"""How many histories that begin alike are kept apart."""
+_SMALLEST_LEVEL = 7
 
 
-@dataclass(slots=True)
-class Placed:
-    """A turn in its history."""
-
-    turn: Turn
-    start: int
-    stop: int
-    """Its entries, counted from the first one that is not a system message."""
-    conversation: bytes
-    later_system: bytes
-    question: int
-    """How many user messages come before it."""
-    size: int
-    id_rows: list[Row] | None = None
-    steps: list[Any] = field(default_factory=lambda: [None, None, None])
-    """What was last decided for it, at edge 2, at edge 1 and by the gateway loop."""
-
-
-@dataclass(slots=True)
-class _Scan:
-    conversation: xxh3_128
-    turns: list[Placed] = field(default_factory=list)
-    position: int = 0
-    later_system: bytes = b""
-    question: int = 0
-    has_fields: bool = False
-
-    def copy(self) -> "_Scan":
-        conversation, turns = self.conversation.copy(), self.turns.copy()
-        return _Scan(conversation, turns, self.position, self.later_system, self.question, self.has_fields)
+class _Kept(Struct, eq=False):
+    scan: Scan
+    lead_in: int
+    """How far before the anchor its bytes start."""
+    length: int
+    digest: bytes
+    continues: str
+    plans: list[Any]
+    size: int = 0
 
 
 class History:
     def __init__(self, dialect: Dialect, body: bytes, tenant: bytes, cache: Cache) -> None:
         """Raises one of `UNREADABLE` if the body is not a request of this dialect."""
-        self.dialect = dialect
-        self.document = dialect.open(body)
-        self._cache = cache
-        request, entries = self.document.view, self.document.entries
+        self.dialect, self._tenant, self._cache = dialect, tenant, cache
         self._seed = int.from_bytes(tenant[:8])
-        self._owner = (tenant, dialect.name, str(request.continues))
-        system = content_pieces(request.system)
-        self.lead = 0
-        """How many system messages open the history."""
-        while self.lead < len(entries) and (pieces := self._system_pieces(entries[self.lead])) is not None:
-            system += pieces
-            self.lead += 1
-        self.system = xxh3_128_digest(_END.join(system), self._seed)
-        self._entries = entries[self.lead :]
-        scan = self._resume() or _Scan(xxh3_128(self._owner[2].encode(), self._seed))
-        self._kept = self._advance(scan)
+        self.plans: list[Any] = [None, None]
+        """What was last decided for this conversation, at edge 2 and at edge 1."""
+        try:
+            self._read(dialect.open(body, body))
+        except DecodeError:
+            self._read(dialect.open(body, mask(body)))
+
+    def _read(self, document: Document) -> None:
+        self.document, text = document, document.text
+        # Some point that stays put from one request to the next, and comes after a system prompt that may not.
+        self._anchor = max(0, text.find(b'"user"', max(0, text.find(b'"%s"' % self.dialect.history_key.encode()))))
+        self._resumed: tuple[object, _Kept] | None = None
+        self._kept: _Kept | None = None
+        self.offset: int | None = None
+        """Where the first entry that is not a system message starts, if that is known."""
+        scan = self._resume() or self._scan_all()
         self.turns, self.question, self.has_fields = scan.turns, scan.question, scan.has_fields
-        self.setting = Setting(scan.conversation.digest(), self.system + scan.later_system)
+        self.setting = Setting(scan.conversation, self.system + scan.later_system)
         """What comes before the reply."""
 
     def setting_of(self, placed: Placed) -> Setting:
         return Setting(placed.conversation, self.system + placed.later_system)
 
     def entries_of(self, placed: Placed) -> list[Raw]:
-        return self._entries[placed.start : placed.stop]
+        if self.offset is None:
+            return self.document.entries[self.lead + placed.start : self.lead + placed.stop]
+        text = self.document.text[self.offset + placed.span[0] : self.offset + placed.span[1]]
+        return [Raw(text)] if placed.stop - placed.start == 1 else elements(b"[%s]" % text)
 
-    def keep(self, decided_bytes: int) -> None:
-        """Keep the scan for the next request, with what has been decided for its turns."""
-        if kept := self._kept:
-            scan = kept[1]
-            size = _TURN_OVERHEAD + decided_bytes + sum([placed.size for placed in scan.turns])
-            self._cache.put(self._key(scan.position), kept, size)
+    def edited(self, patches: Sequence[tuple[Span, bytes]]) -> bytes:
+        """The body with other entries, or none, in the places of some turns."""
+        if self.offset is not None and all([patch for _, patch in patches]):  # noqa: C419
+            return self.document.patched(self.offset, patches)
+        entries: list[Any] = list(self.document.entries)
+        by_span = {placed.span: placed for placed in self.turns}
+        for span, patch in reversed(patches):
+            entries[self.lead + by_span[span].start : self.lead + by_span[span].stop] = [patch] if patch else []
+        return self.document.with_entries(entries)
 
-    def _system_pieces(self, entry: Raw) -> list[bytes] | None:
-        text = bytes(entry)
-        if not (b'"system"' in text or b'"developer"' in text or b"\\u006" in text or b"\\u007" in text):
-            return None  # spares parsing a long first message again on every request
-        role, pieces = self._read(entry)
-        return pieces if role is Role.SYSTEM else None
+    @property
+    def settled(self) -> int:
+        """How many turns the next request is likely to share."""
+        return len(self._kept.scan.turns) if self._kept else 0
 
-    def _read(self, entry: Raw) -> tuple[Role, list[Any]]:
-        try:
-            return self.dialect.read_entry(entry)
-        except UNREADABLE:
-            return Role.TOOL, [bytes(entry)]
+    def weigh(self, more_bytes: int) -> None:
+        """Count something that was noted on a turn."""
+        if self._kept:
+            self._kept.scan.size += more_bytes
 
-    def _key(self, count: int) -> tuple[object, ...]:
-        """Cheap, and nearly always different between conversations. `_digest` decides."""
-        return self._owner, count, xxh3_64_intdigest(self._entries[count - 1]), self._opening
+    def keep(self) -> None:
+        """Keep the scan for the next request, with what has been decided for it."""
+        if not (kept := self._kept):
+            return
+        kept.plans = self.plans
+        kept.size = TURN_BYTES + kept.scan.size + sum([plan.size for plan in self.plans if plan])
+        level = (kept.length - kept.lead_in).bit_length() - 1
+        key, outgrown = self._key(level), None
+        if self._resumed:
+            old_key, outgrown = self._resumed
+            if old_key != key:
+                self._put(old_key, [each for each in self._cache.get(old_key) or () if each is not outgrown])
+        others = [each for each in self._cache.get(key) or () if each is not outgrown and each.digest != kept.digest]
+        self._put(key, [kept, *others[: _BRANCHES - 1]])
 
-    def _digest(self, count: int) -> bytes:
-        return xxh3_128_digest(b"".join(self._entries[:count]), self._seed)
+    def _put(self, key: object, branches: list[_Kept]) -> None:
+        if branches:
+            self._cache.put(key, branches, sum([each.size for each in branches]))
+        else:
+            self._cache.discard(key)
 
-    def _resume(self) -> _Scan | None:
-        total = len(self._entries)
-        self._opening = xxh3_64_intdigest(b"".join(self._entries[:2]))
-        self._resumed: tuple[bytes, _Scan] | None = None
-        for count in range(total, max(1, total - _LOOK_BACK), -1):
-            kept = self._cache.get(self._key(count))
-            if kept and kept[0] == self._digest(count):
-                self._resumed = kept
-                scan: _Scan = kept[1].copy()
-                return scan
+    def _key(self, level: int) -> object:
+        """A scan is filed under the longest run of 2**level bytes from the anchor that it covers."""
+        run = memoryview(self.document.text)[self._anchor : self._anchor + (1 << level)]
+        return self._tenant, self.dialect.name, xxh3_64_intdigest(run)
+
+    def _digest(self, start: int, length: int) -> bytes:
+        return xxh3_128_digest(memoryview(self.document.text)[start : start + length], self._seed)
+
+    def _resume(self) -> Scan | None:
+        document = self.document
+        for level in range((len(document.text) - self._anchor).bit_length() - 1, _SMALLEST_LEVEL - 1, -1):
+            key = self._key(level)
+            for kept in self._cache.get(key) or ():
+                start = self._anchor - kept.lead_in
+                if start < 0 or self._digest(start, kept.length) != kept.digest:
+                    continue
+                before, after = document.around(start, start + kept.length) or (None, [])
+                if before is None or self._take_system(before) < len(before) or self._continues != kept.continues:
+                    continue
+                self._resumed, self._kept, self.offset, self.plans = (key, kept), kept, start, kept.plans.copy()
+                spans = document.spans_after(start + kept.length, after)
+                return self._advance(_copy(kept.scan), after, [(a - start, b - start) for a, b in spans])
         return None
 
-    def _advance(self, scan: _Scan) -> tuple[bytes, _Scan] | None:
-        """Scan to the end, and return the furthest state that the next request is likely to share."""
-        entries = self._entries
-        settled = len(entries)
-        for position in range(max(scan.position, settled - _UNSETTLED), settled):
-            if b"cache_control" in bytes(entries[position]):
-                settled = position
+    def _scan_all(self) -> Scan:
+        entries = self.document.entries
+        entries = entries[self._take_system(entries) :]
+        # A first request has no turn to edit or to keep.
+        spans = (self.document.locate() or [])[self.lead :] if len(entries) > 1 else []
+        if spans:
+            self.offset = start = spans[0][0]
+            spans = [(a - start, b - start) for a, b in spans]
+        scan = Scan(self._seed, self._continues.encode(), [])
+        return self._advance(scan, entries, spans or [(at, at) for at in range(len(entries))])
+
+    def _take_system(self, entries: Sequence[Raw]) -> int:
+        request = self.document.view
+        pieces, self.lead, self._continues = content_pieces(request.system), 0, str(request.continues)
+        for entry in entries:
+            role, content = read_entry(self.dialect, entry)
+            if role is not Role.SYSTEM:
                 break
-        read = [self._read(entry) for entry in entries[scan.position : settled]]
-        # An assistant entry may be joined by the next one, so never stop after one.
-        while read and read[-1][0] is Role.ASSISTANT:
-            read.pop()
-        kept = self._resumed
-        if read:
-            if kept:
-                self._cache.discard(self._key(scan.position))
-            self._take(scan, read)
-            kept = (self._digest(scan.position), scan.copy()) if scan.turns else None
-        self._take(scan, [self._read(entry) for entry in entries[scan.position :]])
-        return kept
+            pieces += content
+            self.lead += 1
+        self.system = digest(pieces, self._seed)
+        return self.lead
 
-    def _take(self, scan: _Scan, read: list[tuple[Role, list[Any]]]) -> None:
-        parts: list[Any] = []
-        start = scan.position
-        for offset, (role, content) in enumerate(read, 1):
-            scan.position += 1
-            if role is Role.ASSISTANT:
-                parts += content
-                if self.dialect.joins_entries and offset < len(read) and read[offset][0] is Role.ASSISTANT:
-                    continue
-                self._place(scan, parts, start)
-                parts = []
-            elif role is Role.SYSTEM:
-                scan.later_system = xxh3_128_digest(_END.join([scan.later_system, *content]), self._seed)
-            else:
-                scan.question += role is Role.USER
-                scan.conversation.update(_END.join([*content, b""]) or _END)
-            start = scan.position
+    def _advance(self, scan: Scan, entries: list[Raw], spans: list[Span]) -> Scan:
+        """Scan to the end, and note the furthest state that the next request is likely to share."""
+        dialect, settled = self.dialect, len(entries)
+        read = [read_entry(dialect, entry) for entry in entries]
+        for at in range(max(0, settled - _UNSETTLED), settled):
+            if b'"cache_control"' in bytes(entries[at]):
+                settled = at
+                break
+        while settled and read[settled - 1][0] is Role.ASSISTANT:  # the next entry may join it
+            settled -= 1
+        scan.take(dialect, entries, read[:settled], spans)
+        if settled and scan.turns and (start := self.offset) is not None:
+            length, lead_in = spans[settled - 1][1], self._anchor - start
+            if length - lead_in >= 1 << _SMALLEST_LEVEL:
+                self._kept = _Kept(scan, lead_in, length, self._digest(start, length), self._continues, self.plans)
+        if settled < len(entries):
+            scan = _copy(scan)
+            scan.take(dialect, entries[settled:], read[settled:], spans[settled:])
+        return scan
 
-    def _place(self, scan: _Scan, parts: list[Any], start: int) -> None:
-        try:
-            turn = self.dialect.read_turn(parts)
-        except UNREADABLE:  # judging a malformed turn is the vendor's job
-            scan.conversation.update(b"".join(self._entries[start : scan.position]))
-            return
-        size = _TURN_OVERHEAD + (sum(map(len, self._entries[start : scan.position])) if turn.fields else 0)
-        before = scan.conversation.digest()
-        scan.turns.append(Placed(turn, start, scan.position, before, scan.later_system, scan.question, size))
-        scan.has_fields |= bool(turn.fields)
-        # Only its calls count: proxies drop the text, or move it to a message of its own.
-        calls = [call.name.encode() + _END + call.arguments for call in turn.calls]
-        scan.conversation.update(b"".join(calls))
+
+def _copy(scan: Scan) -> Scan:
+    scan = copy(scan)
+    scan.turns = scan.turns.copy()
+    return scan

@@ -9,16 +9,17 @@ from ..dialects import rejections
 from ..dialects.rejections import Complaint, Fault, read_complaint
 from ..dialects.turns import Turn
 from ..events import EventKind
-from ..wire.values import Json
 from .history import History
 from .identity import Origin, content_rows
-from .plan import Planner, Step, last_stamp, subject_of
+from .plan import Plan, Step, subject_of
+from .planner import Planner
 from .records import Kind
 from .recovery import Case, prescribe
 from .visit import Visit
 
 _MAX_REMEDIES = 2
 _CAN_BE_OUR_DOING = frozenset({400, 413, 422})
+_NO_PLAN = Plan()
 
 
 class Repair:
@@ -30,8 +31,7 @@ class Repair:
         """What to send next."""
         self._kind = kind
         self._planner = Planner(visit, history, origin, kind)
-        self._planned: list[Step] = []
-        self._steps: list[Step] = []
+        self._planned = self._plan = _NO_PLAN
         self._remedied: set[int] = set()
         self._attempts = 0
         self._complaint: Complaint | None = None
@@ -41,15 +41,15 @@ class Repair:
         if not self.history.turns:
             return
         try:
-            self._planned = await self._planner.plan(blocking=blocking)
-            self._steps = self._planned.copy()
+            self._planned = self._plan = await self._planner.plan(blocking=blocking)
             if not self.visit.ledger.observe:
                 self.body = self._build()
+            self.history.keep()
         except Exception as error:
-            self._planned = self._steps = []
+            self._planned = self._plan = _NO_PLAN
             self.visit.report_fault(error, "restoring")
-        if self._kind is Kind.SHOWN and self.is_edited:
-            self.visit.our_blocks.update(*[step.adds for step in self._steps])
+        if self._kind is Kind.SHOWN and self._plan.adds_thinking:
+            self.visit.our_blocks.update(*[step.adds for step in self._plan.steps])
 
     @property
     def is_edited(self) -> bool:
@@ -59,11 +59,11 @@ class Repair:
     def has_restored(self) -> bool:
         """The edit is more than taking out what edge 4 added."""
         return self.is_edited and any(
-            step.outcome and (step.patch is not None or step.thinking_off) for step in self._steps
+            step.outcome and (step.patch is not None or step.thinking_off) for step in self._plan.steps
         )
 
     def wants_error(self, status: int) -> bool:
-        return status in rejections.STATUSES and bool(self._steps)
+        return status in rejections.STATUSES and bool(self._plan.steps)
 
     def retry(self, status: int, error: bytes) -> bool:
         """Whether `body` is now something else that is worth sending."""
@@ -82,33 +82,33 @@ class Repair:
         self._complaint = self._complaint or complaint
         if complaint and ledger.recover and not ledger.observe and self._attempts < _MAX_REMEDIES:
             remedies = prescribe(complaint, self._cases(), self.history.dialect, self._attempts)
+            steps, before = self._plan.steps.copy(), self._plan
             for at, (fields, thinking_off) in remedies.items():
-                step = replace(self._steps[at], fields=fields, outcome=EventKind.RECOVERED)
+                step = replace(steps[at], fields=fields, outcome=EventKind.RECOVERED)
                 step.thinking_off |= thinking_off
-                self._steps[at] = self._planner.write(self.history.turns[at], step)
-            if (
-                remedies
-                and (body := self._build()) != self.body
-                and (body != self._original or not self._original_was_sent)
-            ):
+                steps[at] = self._planner.write(self.history.turns[at], step)
+            self._plan = Plan.of(self.history.turns, steps)
+            body = self._build()
+            if body != self.body and not (body == self._original and self._original_was_sent):
                 self._attempts += 1
                 self._remedied |= remedies.keys()
                 self.body = body
                 return True
+            self._plan = before
         return self._revert(status)
 
     def _is_ours(self, complaint: Complaint) -> bool:
         """At edge 1 it may be the proxy that forbids a key. That is its right, unless we may have put the key there."""
-        given = (field for step in self._steps for field in step.fields if field.call is not None)
+        given = (field for step in self._plan.steps for field in step.fields if field.call is not None)
         is_signature = any(complaint.mentions(field.name) and self.history.dialect.adopt(field) for field in given)
-        return is_signature or any(step.stamp or step.other_origin for step in self._planned)
+        return is_signature or any(step.stamp or step.other_origin for step in self._planned.steps)
 
     def _revert(self, status: int) -> bool:
         if status not in _CAN_BE_OUR_DOING or self._original_was_sent or not self.has_restored:
             return False
         self._reverted = self._original_was_sent = True
         self._remedied.clear()
-        self._steps = [Step(placed.turn.fields, None) for placed in self.history.turns]
+        self._plan = Plan([Step(placed.turn.fields, None) for placed in self.history.turns])
         self.body = self._original
         return True
 
@@ -122,25 +122,17 @@ class Repair:
                 range(history.lead + placed.start, history.lead + placed.stop),
                 placed.question == history.question,
             )
-            for placed, step in zip(history.turns, self._steps, strict=True)
+            for placed, step in zip(history.turns, self._plan.steps, strict=True)
         ]
 
     def _build(self) -> bytes:
-        history, body = self.history, self._original
-        pairs = list(zip(history.turns, self._steps, strict=True))
-        if patches := [(placed, step.patch) for placed, step in pairs if step.patch is not None]:
-            entries: list[Json] = list(history.document.entries)
-            lead = history.lead
-            for placed, patch in reversed(patches):
-                entries[lead + placed.start : lead + placed.stop] = patch
-            body = history.document.with_entries(entries)
-        if [step for placed, step in pairs if step.thinking_off and placed.question == history.question]:
-            body = history.dialect.without_thinking(body)
-        return body
+        history, plan = self.history, self._plan
+        body = history.edited(plan.patches) if plan.patches else self._original
+        return history.dialect.without_thinking(body) if plan.thinking_off_in == history.question else body
 
     async def conclude(self, status: int, *, blocking: bool) -> None:
         """The last answer has come. Report what was done, and remember a remedy that worked."""
-        if not self._steps:
+        if not self._plan.steps:
             return
         try:
             self._report(accepted=200 <= status < 300)
@@ -151,12 +143,11 @@ class Repair:
 
     def _report(self, *, accepted: bool) -> None:
         report, dialect = self.visit.report, self.history.dialect.name
-        outcomes = Counter([step.outcome for step in self._steps])
+        outcomes = self._plan.outcomes.copy()
         recovered = outcomes.pop(EventKind.RECOVERED, 0)
         detail = "observed only" if self.visit.ledger.observe else ""
         for outcome, count in outcomes.items():
-            if outcome:
-                report(outcome, count, dialect, detail)
+            report(outcome, count, dialect, detail)
         if self._complaint and not accepted:
             report(EventKind.REFUSED, 1, dialect, self._explain())
         elif recovered and accepted:
@@ -169,7 +160,7 @@ class Repair:
         ledger = self.visit.ledger
         lost = "the store is failing" if ledger.shelf.store.is_failing else "no record"
         reasons: Counter[str] = Counter()
-        for step in self._planned:
+        for step in self._planned.steps:
             if step.other_origin:
                 reasons[f"issued by {step.other_origin}"] += 1
             elif step.outcome is EventKind.WITHHELD:
@@ -178,19 +169,19 @@ class Repair:
                 reasons["several records fit"] += 1
             elif not step.stamp:
                 reasons[f"{lost} (expired, never seen here, or another tenant's)" if lost == "no record" else lost] += 1
-        why = "; ".join(f"{count} of {len(self._planned)} turns: {reason}" for reason, count in reasons.items())
+        why = "; ".join(f"{count} of {len(self._planned.steps)} turns: {reason}" for reason, count in reasons.items())
         observed = "observe=True changes nothing; " if ledger.observe else ""
         return f"{self.origin} answered '{self._complaint}'; {observed}{why or 'every turn had its record'}"
 
     async def _remember(self, blocking: bool) -> None:
         history, filings = self.history, []
         for at in sorted(self._remedied):
-            placed, step = history.turns[at], self._steps[at]
+            placed, step = history.turns[at], self._plan.steps[at]
             turn = replace(placed.turn, fields=tuple(step.fields))
             more = {"subject": subject_of(step.unremedied), "thinking_off": step.thinking_off}
             setting = history.setting_of(placed)
             filings.append(self.visit.filing(Kind.REMEDY, turn, setting, self.origin, history.dialect, **more))
-            placed.steps[self._kind] = None
+        history.plans[self._kind] = None
         await self.visit.file(filings, blocking=blocking)
 
     async def record(self, turns: Sequence[Turn], *, kind: Kind | None = None, blocking: bool) -> None:
@@ -201,7 +192,7 @@ class Repair:
             turns = [turn for turn in turns if turn.fields]
         if not turns:
             return
-        more = {"parent": last_stamp(self._steps, len(self._steps)), "after_remedy": bool(self._remedied)}
+        more = {"parent": self._plan.stamp, "after_remedy": bool(self._remedied)}
         filed_as = self._kind if kind is None else kind
         filings = [
             visit.filing(filed_as, turn, history.setting, self.origin, history.dialect, **more) for turn in turns
@@ -219,6 +210,6 @@ class Repair:
         """
         visit, history = self.visit, self.history
         if history.turns:
-            return bool(visit.ledger.cache.get(self.origin) or last_stamp(self._steps, len(self._steps)))
+            return bool(visit.ledger.cache.get(self.origin) or self._plan.stamp)
         keys = [content_rows(visit.tenant, turn, history.setting)[-1].key for turn in turns]
         return any(filed.records for filed in (await visit.ledger.shelf.read(keys, blocking=blocking)).values())

@@ -16,10 +16,11 @@ from ..wire.codings import UnknownCoding
 from ..wire.sse import TooLarge
 from ..wire.values import UNREADABLE
 from .cache import Cache
-from .history import History, Placed
+from .history import History
 from .identity import Origin, Origins, Row, Setting, content_rows, id_rows
 from .matching import Candidates
 from .records import Kind, Record
+from .scan import Placed
 from .shelf import Filed, Shelf
 
 _UNREAD = {

@@ -2,60 +2,87 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from .values import BOM, Json, elements, mask, splice, unmask
+from .values import BOM, Json, splice, unmask
 
-_SEPARATOR = re.compile(rb"\s*,\s*")
+Span = tuple[int, int]
+
+_GAP = re.compile(rb"[\s,]*").match
 _MARKER = b'"%s"' % secrets.token_hex(16).encode()
+_MARKER_ENTRY = Raw(_MARKER)
 
 
 class Document:
-    """`shape` decodes to a struct whose `entries` is the array under `key`, or a string in its place."""
+    """`shape` decodes to a struct whose `entries` is the array under `key`, or a string in its place.
 
-    __slots__ = ("_key", "_shape", "_text", "body", "entries", "view")
+    `text` is the body, or the body after `mask`. Offsets are into that.
+    """
 
-    def __init__(self, body: bytes, shape: msgspec.json.Decoder[Any], key: str) -> None:
-        self.body = self._text = body
-        self._shape, self._key = shape, key
+    __slots__ = ("_entries", "_key", "_shape", "body", "text", "view")
+
+    def __init__(self, body: bytes, text: bytes, shape: msgspec.json.Decoder[Any], key: str) -> None:
+        self.body, self.text, self._shape, self._key = body, text, shape, key
+        self.view: Any = None
+        """The settings, once the entries have been read, all of them or with `around`."""
+        self._entries: list[Raw] | None = None
+
+    @property
+    def entries(self) -> list[Raw]:
+        if self._entries is None:
+            self.view = self._shape.decode(self.text)
+            entries = self.view.entries
+            self._entries = entries if isinstance(entries, list) else [Raw(msgspec.json.encode(entries))]
+        return self._entries
+
+    def around(self, start: int, stop: int) -> tuple[list[Raw], list[Raw]] | None:
+        """The entries before and after a run of them, which is not read. None if no run of the array stands there."""
+        text = memoryview(self.text)
         try:
-            self.view = shape.decode(body)
-        except msgspec.DecodeError:
-            self._text = mask(body)
-            self.view = shape.decode(self._text)
-        entries = self.view.entries
-        self.entries: list[Raw] = entries if isinstance(entries, list) else [Raw(msgspec.json.encode(entries))]
+            # The same bytes may stand elsewhere in the body. Only in the right place does the marker become an entry.
+            view = self._shape.decode(b"".join((text[:start], _MARKER, text[stop:])))
+            at = view.entries.index(_MARKER_ENTRY)
+        except (ValueError, TypeError):
+            return None
+        self.view = self.view or view
+        return view.entries[:at], view.entries[at + 1 :]
+
+    def spans_after(self, offset: int, entries: Iterable[Raw]) -> list[Span]:
+        """Where entries stand that follow each other from this offset."""
+        spans, text = [], self.text
+        for entry in entries:
+            start = gap.end() if (gap := _GAP(text, offset)) else offset
+            offset = start + len(entry)
+            spans.append((start, offset))
+        return spans
+
+    def locate(self) -> list[Span] | None:
+        """Where each entry stands, which msgspec does not tell. None if a copy of the first one misleads us."""
+        text, entries = self.text, self.entries
+        if not entries:
+            return []
+        # A short needle: searching prepares all of it, and the first entry can be megabytes.
+        start = text.find(memoryview(entries[0])[:256], max(0, text.find(b'"%s"' % self._key.encode())))
+        spans = self.spans_after(start, entries)
+        fits = start >= 0 and all(map(text.startswith, entries, [start for start, _ in spans]))
+        return spans if fits and self.around(start, spans[-1][1]) == ([], []) else None
+
+    def patched(self, offset: int, patches: Iterable[tuple[Span, bytes]]) -> bytes:
+        """The body with other bytes in these spans, which count from `offset` and are in order."""
+        text = memoryview(self.text)
+        pieces: list[Any] = [text[:offset]]
+        text, position = text[offset:], 0
+        for (start, stop), patch in patches:
+            pieces += text[position:start], patch
+            position = stop
+        pieces.append(text[position:])
+        edited = b"".join(pieces)
+        return edited if self.text is self.body else (BOM if self.body.startswith(BOM) else b"") + unmask(edited)
 
     def with_entries(self, entries: Sequence[Json]) -> bytes:
-        """The body with other entries in its array, and every other value as it was."""
-        if (found := self._locate()) is None:
-            return splice(self._text, {self._key: Raw(b"[%s]" % b",".join(entries))})
-        head, separator, tail = found
-        edited = b"".join((head, separator.join(entries), tail))
-        if self._text is self.body:
-            return edited
-        return (BOM if self.body.startswith(BOM) else b"") + unmask(edited)
-
-    def _locate(self) -> tuple[bytes, bytes, bytes] | None:
-        """Find the text around and between the entries, which msgspec does not tell."""
-        text, entries = self._text, self.entries
-        if not entries:
-            return None
-        # A short needle: searching prepares all of it, and the first entry can be megabytes.
-        start = text.find(memoryview(entries[0])[:256])
-        gap = _SEPARATOR.match(text, start + len(entries[0]))
-        separator = gap.group() if gap else b","
-        joined = separator.join(entries)
-        if start < 0 or not text.startswith(joined, start):
-            return None
-        head, tail = text[:start], text[start + len(joined) :]
-        # The same text may stand elsewhere in the body. Only in the right place does the marker become the array.
-        try:
-            marked = self._shape.decode(head + _MARKER + tail).entries
-        except msgspec.DecodeError:
-            return None
-        return (head, separator, tail) if marked == elements(b"[%s]" % _MARKER) else None
+        """Slower than `patched`, and needs no spans."""
+        return splice(self.text, {self._key: Raw(b"[%s]" % b",".join(entries))})
