@@ -22,9 +22,12 @@ def strength(call: Call) -> Strength:
     text = call.id[:256]
     if len(call.name) > 3:
         text = text.replace(call.name, "_").replace(call.name.replace("_", ""), "_")
-    runs = [run for run in _RUN.findall(text) if len(set(run)) > 2 and not _COUNTED.fullmatch(run)]
-    if any(len(run) >= 16 and len(set(run)) >= 8 and not run.isdigit() and "00000" not in run for run in runs):
-        return Strength.UNIQUE
-    if (uuid := _UUID.search(text)) and len(set(uuid[0])) >= 8:
-        return Strength.UNIQUE
-    return Strength.SHORT if runs else Strength.POSITIONAL
+    level = Strength.POSITIONAL
+    for run in _RUN.findall(text):
+        variety = len(set(run))
+        if variety > 2 and not _COUNTED.fullmatch(run):
+            if len(run) >= 16 and variety >= 8 and not run.isdigit() and "00000" not in run:
+                return Strength.UNIQUE
+            level = Strength.SHORT
+    uuid = _UUID.search(text) if "-" in text else None
+    return Strength.UNIQUE if uuid and len(set(uuid[0])) >= 8 else level

@@ -5,14 +5,23 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.json import Decoder
 from xxhash import xxh3_128, xxh3_128_digest
 
-from ..wire.values import REMOVE, Object, encode, encode_sorted, unmask
+from ..wire.values import REMOVE, Object, encode, encode_sorted, unmask, view
 
-# The standard library, because only it can read every number as a double, as JavaScript clients do.
-_parse_arguments = json.JSONDecoder(parse_int=float, strict=False).decode
-_spell_arguments = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 _NO_ARGUMENTS = xxh3_128_digest(b"{}")
+_EXACT_INTEGERS = 2**53
+_ONE_DIGIT = bytes.maketrans(b"123456789", b"0" * 9)
+
+
+def _double(number: Any) -> float:
+    """One spelling for each double, which is all that a JavaScript client keeps of a number."""
+    value = float(number)
+    return int(value) if value.is_integer() and abs(value) <= _EXACT_INTEGERS else value
+
+
+_ARGUMENTS: Decoder[Any] = Decoder(float_hook=_double)
 
 
 class Call(Struct, frozen=True, array_like=True, gc=False):
@@ -83,9 +92,12 @@ def _digest_arguments(arguments: Any) -> bytes:
     if text in (b"", b"null"):
         return _NO_ARGUMENTS
     try:
-        return xxh3_128_digest(_spell_arguments(_parse_arguments(text.decode())).encode())
+        spelled = encode_sorted(view(text, _ARGUMENTS))
+        if b"0" * 16 in spelled.translate(_ONE_DIGIT):  # msgspec has no hook for integers
+            spelled = encode_sorted(json.loads(spelled, parse_int=_double))
     except (ValueError, RecursionError):
-        return xxh3_128_digest(text)
+        spelled = text
+    return xxh3_128_digest(spelled)
 
 
 def content_pieces(content: Any) -> list[bytes]:

@@ -32,7 +32,6 @@ class Gateway:
                 request = LoopRequest(visit, history, shape)
                 await request.prepare(self._tools)
                 first = request.body(is_last=False)
-                history.keep()
         except Refusal as refusal:
             await send_json(send, 400, dialect.error(400, str(refusal)))
             return

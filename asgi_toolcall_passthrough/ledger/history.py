@@ -13,13 +13,13 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from ..dialects.base import Dialect, Role
 from ..dialects.turns import content_pieces
-from ..wire.document import Document, Span
+from ..wire.document import Document, Patches, Span
 from ..wire.values import elements, mask
 from .cache import Cache
 from .identity import Setting
 from .scan import TURN_BYTES, Placed, Scan, digest, read_entry
 
-_UNSETTLED = 4
+_UNSETTLED = 12
 """Clients move cache markers among this many last entries."""
 _BRANCHES = 4
 """How many histories that begin alike are kept apart."""
@@ -71,14 +71,15 @@ class History:
         text = self.document.text[self.offset + placed.span[0] : self.offset + placed.span[1]]
         return [Raw(text)] if placed.stop - placed.start == 1 else elements(b"[%s]" % text)
 
-    def edited(self, patches: Sequence[tuple[Span, bytes]]) -> bytes:
+    def edited(self, patches: Patches) -> bytes:
         """The body with other entries, or none, in the places of some turns."""
-        if self.offset is not None and all([patch for _, patch in patches]):  # noqa: C419
+        if self.offset is not None and all(patches.texts):
             return self.document.patched(self.offset, patches)
         entries: list[Any] = list(self.document.entries)
-        by_span = {placed.span: placed for placed in self.turns}
-        for span, patch in reversed(patches):
-            entries[self.lead + by_span[span].start : self.lead + by_span[span].stop] = [patch] if patch else []
+        by_start = {placed.span[0]: placed for placed in self.turns}
+        for gap, text in zip(reversed(patches.gaps), reversed(patches.texts), strict=True):
+            placed = by_start[gap.stop]
+            entries[self.lead + placed.start : self.lead + placed.stop] = [text] if text else []
         return self.document.with_entries(entries)
 
     @property

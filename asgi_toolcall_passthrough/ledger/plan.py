@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from copy import copy
 
-from msgspec import Struct
+from msgspec import Struct, field
 from xxhash import xxh3_128_digest
 
 from ..dialects.turns import Field
 from ..events import EventKind
-from ..wire.document import Span
+from ..wire.document import Patches
 from ..wire.values import encode
 from .identity import Origin
 from .scan import Placed
@@ -41,10 +41,10 @@ class Step(Struct, gc=False):
 
 
 class Plan(Struct, eq=False):
-    steps: list[Step] = []
-    patches: list[tuple[Span, bytes]] = []
-    outcomes: dict[EventKind, int] = {}
-    keeps: list[frozenset[int]] = []
+    steps: list[Step] = field(default_factory=list)
+    patches: Patches = field(default_factory=Patches)
+    outcomes: dict[EventKind, int] = field(default_factory=dict)
+    keeps: list[frozenset[int]] = field(default_factory=list)
     context: object = None
     until: float = float("inf")
     system: bytes | None = None
@@ -66,7 +66,7 @@ class Plan(Struct, eq=False):
 
     def add(self, placed: Placed, step: Step) -> None:
         if step.patch is not None:
-            self.patches.append((placed.span, step.patch))
+            self.patches.add(placed.span, step.patch)
         if step.outcome:
             self.outcomes[step.outcome] = self.outcomes.get(step.outcome, 0) + 1
         if step.keeps:
@@ -93,4 +93,4 @@ class Plan(Struct, eq=False):
 
 
 def subject_of(fields: Sequence[Field]) -> bytes:
-    return xxh3_128_digest(encode([(field.slot, field.value) for field in fields]))
+    return xxh3_128_digest(encode([(each.slot, each.value) for each in fields]))

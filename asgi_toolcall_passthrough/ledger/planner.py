@@ -39,12 +39,14 @@ class Planner:
             kept = Plan()
         # The last turn is always decided anew: a retry may have given it a newer record.
         steps: list[Step | None] = [None] * (len(turns) - len(kept.steps))
-        if steps and kept.until >= now and kept.system in (None, system):
+        if steps and kept.until >= now:
             start = kept
         else:
             usable = [s if s.until >= now and s.system in (None, system) else None for s in kept.steps]
             start, steps = Plan(), [*(usable + steps)[:-1], None]
         plan, agrees = await self._extend(start.copy(), steps, afresh=False, blocking=blocking)
+        # Under another system prompt, only a new record that follows ours shows that it is the same conversation.
+        agrees &= start.system in (None, system) or bool(plan.steps[len(start.steps)].stamp)
         if not agrees:
             plan, _ = await self._extend(Plan(), [None] * len(turns), afresh=True, blocking=blocking)
         return self._without_gaps(plan) if plan.adds_thinking else plan

@@ -44,7 +44,6 @@ class Repair:
             self._planned = self._plan = await self._planner.plan(blocking=blocking)
             if not self.visit.ledger.observe:
                 self.body = self._build()
-            self.history.keep()
         except Exception as error:
             self._planned = self._plan = _NO_PLAN
             self.visit.report_fault(error, "restoring")
@@ -127,7 +126,7 @@ class Repair:
 
     def _build(self) -> bytes:
         history, plan = self.history, self._plan
-        body = history.edited(plan.patches) if plan.patches else self._original
+        body = history.edited(plan.patches) if plan.patches.texts else self._original
         return history.dialect.without_thinking(body) if plan.thinking_off_in == history.question else body
 
     async def conclude(self, status: int, *, blocking: bool) -> None:
@@ -140,6 +139,7 @@ class Repair:
                 await self._remember(blocking)
         except Exception as error:
             self.visit.report_fault(error, "concluding")
+        self.visit.keep_histories()
 
     def _report(self, *, accepted: bool) -> None:
         report, dialect = self.visit.report, self.history.dialect.name
@@ -199,7 +199,8 @@ class Repair:
         ]
         await visit.file(filings, blocking=blocking)
         if with_fields:
-            visit.ledger.cache.put(self.origin, True, 500)
+            if not self._plan.stamp:
+                visit.ledger.cache.put(self.origin, True, 500)
             event = EventKind.FORWARDED if kind is Kind.ADDED else EventKind.RECORDED
             visit.report(event, with_fields, history.dialect.name)
 
@@ -210,6 +211,6 @@ class Repair:
         """
         visit, history = self.visit, self.history
         if history.turns:
-            return bool(visit.ledger.cache.get(self.origin) or self._plan.stamp)
+            return bool(self._plan.stamp or visit.ledger.cache.get(self.origin))
         keys = [content_rows(visit.tenant, turn, history.setting)[-1].key for turn in turns]
         return any(filed.records for filed in (await visit.ledger.shelf.read(keys, blocking=blocking)).values())

@@ -50,6 +50,7 @@ class Shelf:
             if values is None:
                 found[key] = Filed(known.records if known else (), 0)
                 continue
+            is_alias = bool(values[position]) and not known and all(map(opened.get, values[position]))
             for sealed in values[position]:
                 if opened.get(sealed) is None:
                     opened[sealed] = self._open(sealed, key)
@@ -59,7 +60,7 @@ class Shelf:
                 filed = known._replace(records=_newest((*records, *known.records)), size=max(size, known.size))
             else:
                 filed = Filed(_newest(records), now + (self._hit_seconds if records else _MISS_SECONDS), size)
-            found[key] = self._keep(key, filed)
+            found[key] = filed if is_alias else self._keep(key, filed)  # one key for a record is enough
         if None in opened.values():
             self._report(EventKind.STORE_FAULT, detail="a record is damaged, or from a later release; it is ignored")
         return found

@@ -63,6 +63,7 @@ class Visit:
         """Another one could not be edited, and that may be the one that counts."""
         self.is_closed = False
         self._read: dict[bytes, Filed] = {}
+        self._histories: list[History] = []
 
     @property
     def needs_fallback(self) -> bool:
@@ -86,10 +87,12 @@ class Visit:
         visit = Visit(self.ledger, self.tenant)
         visit.counts, visit.client, visit.our_blocks = self.counts, self.client, set(our_blocks)
         visit._read, self._read = self._read, {}
+        visit._histories = self._histories
         return visit
 
     def close(self) -> None:
         """A context that outlives the request must not keep its body alive."""
+        self.keep_histories()
         self.is_closed, self.client, self.replies, self._read = True, None, [], {}
 
     def history(self, dialect: Dialect, body: bytes) -> History | None:
@@ -97,9 +100,18 @@ class Visit:
         if client and client.dialect is dialect and client.document.body == body:
             return client
         try:
-            return History(dialect, body, self.tenant, self.ledger.cache)
+            self._histories.append(History(dialect, body, self.tenant, self.ledger.cache))
         except UNREADABLE:
             return None
+        return self._histories[-1]
+
+    def keep_histories(self) -> None:
+        """Once they are planned, and before the reply ends: the next request may come at once."""
+        try:
+            while self._histories:
+                self._histories.pop().keep()
+        except Exception as error:
+            self.report_fault(error, "caching")
 
     async def look_up(
         self, history: History, turns: Sequence[Placed], *, afresh: bool = False, blocking: bool

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct, field
 
 from .values import BOM, Json, splice, unmask
 
@@ -15,6 +15,22 @@ Span = tuple[int, int]
 _GAP = re.compile(rb"[\s,]*").match
 _MARKER = b'"%s"' % secrets.token_hex(16).encode()
 _MARKER_ENTRY = Raw(_MARKER)
+
+
+class Patches(Struct, eq=False):
+    """Replacements for spans, in order, held so that applying them needs no loop in Python."""
+
+    gaps: list[slice] = field(default_factory=list)
+    texts: list[bytes] = field(default_factory=list)
+    end: int = 0
+
+    def add(self, span: Span, text: bytes) -> None:
+        self.gaps.append(slice(self.end, span[0]))
+        self.texts.append(text)
+        self.end = span[1]
+
+    def copy(self) -> "Patches":
+        return Patches(self.gaps.copy(), self.texts.copy(), self.end)
 
 
 class Document:
@@ -71,15 +87,12 @@ class Document:
         fits = start >= 0 and all(map(text.startswith, entries, [start for start, _ in spans]))
         return spans if fits and self.around(start, spans[-1][1]) == ([], []) else None
 
-    def patched(self, offset: int, patches: Iterable[tuple[Span, bytes]]) -> bytes:
-        """The body with other bytes in these spans, which count from `offset` and are in order."""
-        text = memoryview(self.text)
-        pieces: list[Any] = [text[:offset]]
-        text, position = text[offset:], 0
-        for (start, stop), patch in patches:
-            pieces += text[position:start], patch
-            position = stop
-        pieces.append(text[position:])
+    def patched(self, offset: int, patches: Patches) -> bytes:
+        """The body with the patches, whose spans count from `offset`."""
+        text = memoryview(self.text)[offset:]
+        pieces: list[Any] = [None] * (2 * len(patches.texts) + 2)
+        pieces[0], pieces[-1] = memoryview(self.text)[:offset], text[patches.end :]
+        pieces[1:-1:2], pieces[2:-1:2] = map(text.__getitem__, patches.gaps), patches.texts
         edited = b"".join(pieces)
         return edited if self.text is self.body else (BOM if self.body.startswith(BOM) else b"") + unmask(edited)
 
