@@ -1,6 +1,6 @@
 """Edges 1 and 4 of one request."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from .asgi import (
     BODY,
@@ -96,10 +96,19 @@ class _Reply:
         self._held_start: Message | None = None
         self._held: list[bytes] = []
         self._held_bytes = 0
+        self._is_passing = False
         self._editor: ClientEditor | None = None
         self._recording: Recording | None = None
 
-    async def send(self, message: Message) -> None:
+    def send(self, message: Message) -> Awaitable[None]:
+        # Most frames of a stream need nothing, and are spared a coroutine.
+        if self._is_passing and message.get("more_body"):
+            editor = self._editor
+            if editor is None or editor.passes(message.get("body", b"")):
+                return self._send(message)
+        return self._handle(message)
+
+    async def _handle(self, message: Message) -> None:
         if self.is_withdrawn:
             return
         if message["type"] != BODY:
@@ -121,6 +130,7 @@ class _Reply:
                 message = body_message(edited, more=bool(more))
         if self._recording:
             await self._record(self._recording, message.get("body", b""), at_end=not more)
+        self._is_passing = self._recording is None
         await self._send(message)
 
     async def _start(self, message: Message) -> None:

@@ -4,7 +4,7 @@ import sys
 
 import anyio
 
-from .cases import Frames, History
+from .cases import Frames, History, LoopFrames
 
 OTHERS = ("messages", "gemini", "responses")
 CASES = [
@@ -18,6 +18,7 @@ CASES = [
     ("A reasoning frame", 0.5, Frames(kind="reasoning")),
     ("An arguments frame", None, Frames(kind="arguments")),
     *((f"A text frame, {name}", None, Frames(name)) for name in OTHERS),
+    *((f"A text frame in a gateway loop, {name}", 1.0, LoopFrames(name)) for name in ("messages", "chat", "responses")),
     ("100 calls, 4 kB, an echoing client", None, History(echoes=True)),
     ("100 calls, 4 kB, positional ids", None, History(positional_ids=True)),
     ("100 calls, 4 kB, the time in the system prompt", None, History(clock_in_prompt=True)),

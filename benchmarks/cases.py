@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
-from asgi_toolcall_passthrough import ToolCallPassthroughMiddleware
+from asgi_toolcall_passthrough import Tool, ToolCallPassthroughMiddleware
 from asgi_toolcall_passthrough.testing.vendor_apis import Spoken
 
 from .harness import Proxy, cpu_of_request, cpu_of_round_trips
@@ -91,17 +91,25 @@ class Frames:
 
     dialect: str = "chat"
     kind: str = "text"
-    options: Any = None
-    request: Any = None
+
+    def set_up(self, proxy: Proxy) -> tuple[Any, bytes, list[list[bytes]]]:
+        """The app, the request, and the vendor's replies before the timed one."""
+        wire = WIRES[self.dialect]
+        return ToolCallPassthroughMiddleware(proxy, store="memory://"), wire.request([wire.ask("Go.")], stream=True), []
+
+    def frames(self, text: str, calls: list[Any], thought: str = "hm") -> list[bytes]:
+        wire = WIRES[self.dialect]
+        turn = Spoken(text, calls, wire.state("c2lnbmF0dXJl", thought), id=f"{len(calls)}9MHDbslfkBeAs8l4bebGdFOJ6PeG")
+        return [_compact(frame) for frame in wire.api.frames(turn, "model-1-2027-01-01")]
 
     async def measure(self) -> tuple[float, float]:
-        wire, proxy, count = WIRES[self.dialect], Proxy(), 3000
-        app = ToolCallPassthroughMiddleware(proxy, store="memory://", **(self.options or {}))
-        body = wire.request([wire.ask("Tell a story.")], stream=True, **(self.request or {}))
-        calls = [("call_0", "write", "@@")] if self.kind == "arguments" else []
-        state = wire.state("c2lnbmF0dXJl", "@@" if self.kind == "reasoning" else "hm")
-        turn = Spoken("@@" if self.kind == "text" else "Done.", calls, state, id="B9MHDbslfkBeAs8l4bebGdFOJ6PeG")
-        frames = [_compact(frame) for frame in wire.api.frames(turn, "model-1-2027-01-01")]
+        path, proxy, count = WIRES[self.dialect].path, Proxy(), 3000
+        app, body, earlier = self.set_up(proxy)
+        frames = {
+            "text": self.frames("@@", []),
+            "reasoning": self.frames("Done.", [], "@@"),
+            "arguments": self.frames("", [("call_0", "write", "@@")]),
+        }[self.kind]
         at = max(n for n, frame in enumerate(frames) if b"@" in frame and b"@@" not in frame)
         repeated = [frames[at].replace(b"@", b" word%d" % n) for n in range(count)]
         payloads = [frame[frame.index(b"data: ") + 6 : -2] for frame in repeated]
@@ -109,9 +117,23 @@ class Frames:
         for _ in range(15):
             added = []
             for proxy.chunks in (frames, [*frames[:at], *repeated, *frames[at:]]):
-                added.append(await cpu_of_request(app, wire.path, body) - await cpu_of_request(proxy, wire.path, body))
+                proxy.earlier = earlier.copy()
+                added.append(await cpu_of_request(app, path, body) - await cpu_of_request(proxy, path, body))
             samples.append((added[1] - added[0], cpu_of_round_trips(payloads)))
-        return median(each for each, _ in samples) / count, median(each for _, each in samples) / count
+        added_cpu, stdlib = map(median, zip(*samples, strict=True))
+        return added_cpu / count, stdlib / count
+
+
+class LoopFrames(Frames):
+    """The frame is in the second round, where it must be renumbered."""
+
+    def set_up(self, proxy: Proxy) -> tuple[Any, bytes, list[list[bytes]]]:
+        wire, tool = WIRES[self.dialect], Tool("look_up", "", {"type": "object"}, lambda: "found")
+        declared = {"name": tool.name} if self.dialect == "messages" else {"type": "function", "name": tool.name}
+        declared = {"type": "function", "function": {"name": tool.name}} if self.dialect == "chat" else declared
+        app = ToolCallPassthroughMiddleware(proxy, store="memory://", tools=[tool])
+        body = wire.request([wire.ask("Go.")], stream=True, tools=[declared])
+        return app, body, [self.frames("Looking.", [("call_0", tool.name, {})])]
 
 
 def _compact(frame: str) -> bytes:

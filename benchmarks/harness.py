@@ -12,16 +12,17 @@ from asgi_toolcall_passthrough.asgi import App, Receive, Scope, Send
 
 
 class Proxy:
-    """Its vendor answers with `chunks`, and `sent` is what the vendor last got."""
+    """Its vendor answers with each of `earlier` and then with `chunks`, and `sent` is what the vendor last got."""
 
     def __init__(self) -> None:
         self.http = httpx.AsyncClient(transport=httpx.MockTransport(self._vendor))
         self.chunks: list[bytes] = []
+        self.earlier: list[list[bytes]] = []
         self.sent = b""
 
     def _vendor(self, request: httpx.Request) -> httpx.Response:
         async def chunks() -> AsyncIterator[bytes]:
-            for chunk in self.chunks:
+            for chunk in self.earlier.pop(0) if self.earlier else self.chunks:
                 yield chunk
 
         self.sent = request.content

@@ -2,7 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, ClassVar, TypeVar
 
@@ -66,18 +67,17 @@ class Merger(ABC):
         """The turns that have ended, by choice. With `unfinished`, the others too."""
 
 
-def decoded(payloads: Sequence[bytes], shape: msgspec.json.Decoder[T]) -> Iterator[T]:
+def decoded(payloads: Sequence[bytes], shape: msgspec.json.Decoder[T]) -> list[T]:
     """The payloads that fit the shape. Streams also hold comments, `[DONE]` and events of no concern to us."""
+    values: list[T] = []
     decode = shape.decode
-    for payload in payloads:
-        if payload:
-            try:
-                yield decode(payload)
-            except UNREADABLE:
-                try:
-                    yield decode(mask(payload))
-                except UNREADABLE:
-                    continue
+    for payload in filter(None, payloads):
+        try:
+            values.append(decode(payload))
+        except UNREADABLE:
+            with suppress(*UNREADABLE):
+                values.append(shape.decode(mask(payload)))
+    return values
 
 
 class Dialect(ABC):

@@ -90,9 +90,11 @@ class ClientEditor:
         self.feed = self._feed_events if is_sse else bytes
         return self.feed(chunk)
 
+    def passes(self, chunk: bytes) -> bool:
+        """A quick way to know that `feed` would return this chunk, and need not see it."""
+        return chunk[-3:] == b"}\n\n" and not (self._messages or self._splitter.held or _HAS_CALLS(chunk))
+
     def _feed_events(self, chunk: bytes) -> bytes:
-        if chunk[-3:] == b"}\n\n" and not (self._messages or self._splitter.held or _HAS_CALLS(chunk)):
-            return chunk
         self._run = b""
         run = self._run = self._splitter.feed(chunk)
         return b"".join(map(self._frame, sse.frames(run))) if self._messages or _HAS_CALLS(run) else run

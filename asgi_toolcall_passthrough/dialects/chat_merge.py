@@ -1,6 +1,7 @@
 """Merge a Chat Completions reply, buffered or streamed, into one turn for each choice."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
 from typing import Any
@@ -125,22 +126,24 @@ class ChatMerger(Merger):
 
     def __init__(self, field_names: frozenset[str]) -> None:
         self._field_names = field_names
-        self._messages: dict[int, _Message] = {}
+        self._messages: defaultdict[int, _Message] = defaultdict(_Message)
 
     def add(self, payloads: Sequence[bytes]) -> None:
         messages, field_names = self._messages, self._field_names
         for reply in decoded(payloads, REPLY):
-            for position, choice in enumerate(reply.choices):
-                index = position if choice.index is None else choice.index
-                message = messages.get(index) or messages.setdefault(index, _Message())
-                delta = choice.delta
+            for choice in reply.choices:
                 if choice.message and choice.is_whole:
-                    self._take_whole(message, choice.message)
-                for key, value in delta.items() if delta else ():
-                    if value is None:
+                    self._take_whole(
+                        choice.message, reply.choices.index(choice) if choice.index is None else choice.index
+                    )
+                    continue
+                message = messages[choice.index or 0]
+                delta = choice.delta or {}
+                for key in delta:
+                    if (value := delta[key]) is None:
                         continue
                     if key == "content":
-                        message.text.pieces += (value,) if type(value) is str else content_text(value)
+                        message.text.pieces.append(value if type(value) is str else "".join(content_text(value)))
                     elif key in field_names:
                         message.take_field(key, value)
                     elif key == "tool_calls":
@@ -154,13 +157,14 @@ class ChatMerger(Merger):
             message.text.fold()
         self.ended = bool(messages) and all(message.ended for message in messages.values())
 
-    def _take_whole(self, message: _Message, whole: Object) -> None:
+    def _take_whole(self, whole: Object, index: int) -> None:
+        message = self._messages[index]
         if not (message.tracker.calls or message.strings or message.lists):  # some streams end with a copy of it all
             message.text.pieces += content_text(whole.get("content"))
             message.others |= {key: whole[key] for key in whole if key in self._field_names and whole[key] is not None}
             for call in whole.get("tool_calls") or ():
                 message.tracker.add(call, whole=True)
-            message.ended = True
+        message.ended = True
 
     def turns(self, *, unfinished: bool) -> dict[int, Turn]:
         return {index: message.turn() for index, message in self._messages.items() if message.ended or unfinished}

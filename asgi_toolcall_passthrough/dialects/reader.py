@@ -45,15 +45,18 @@ class ReplyReader:
         return self.feed(start)
 
     def _feed_events(self, chunk: bytes) -> bool:
-        waiting = self._waiting
         # Nearly every chunk is whole frames that end in JSON, and needs no splitting.
-        plain = chunk[-3:] == b"}\n\n" and not self._splitter.held
-        run = chunk if plain else self._splitter.feed(chunk)
-        waiting += run
-        may_end = self._ends_turn(run) or self._merger.ended or (not plain and b"[DONE]" in run)
+        if chunk[-3:] == b"}\n\n" and not self._splitter.held:
+            may_end = self._ends_turn(chunk) or self._merger.ended
+        else:
+            chunk = self._splitter.feed(chunk)
+            may_end = bool(chunk and (self._ends_turn(chunk) or self._merger.ended or b"[DONE]" in chunk))
+        waiting = self._waiting
+        waiting += chunk
         if may_end or len(waiting) > _BATCH_BYTES:
             self._catch_up()
-        return bool(may_end and run)
+            return bool(may_end)
+        return False
 
     def _feed_array(self, chunk: bytes) -> bool:
         elements = self._array.feed(chunk)

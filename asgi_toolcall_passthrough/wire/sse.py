@@ -5,6 +5,7 @@ import re
 from .values import BOM
 
 _FRAME = re.compile(rb"(?:[^\r\n]++(?:\r\n|\n|\r|\Z))*+(?:\r\n|\n|\r|\Z)")
+_USUAL = re.compile(rb"(?:event: [\w.]++\n)?data: (.*+)\n?\n?").fullmatch
 _BLANK_LINES = (b"\n\n", b"\n\r", b"\r\r")
 
 
@@ -54,6 +55,8 @@ def frames(run: bytes) -> list[bytes]:
 
 
 def data(frame: bytes) -> bytes:
+    if 13 not in frame and (usual := _USUAL(frame)):
+        return usual[1]
     lines = frame.removeprefix(BOM).splitlines()
     return b"\n".join([line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:")])
 
@@ -62,7 +65,10 @@ def payloads(run: bytes) -> list[bytes]:
     """The data of each frame in a run. Frames without data give an empty payload."""
     if b"\r" in run:
         run = run.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return [each[6:] if each[:6] == b"data: " and 10 not in each else data(each) for each in run.split(b"\n\n")]
+    plain = run[6:-2].split(b"\n\ndata: ")
+    if run.startswith(b"data: ") and run.endswith(b"\n\n") and run.count(b"\n") == 2 * len(plain):
+        return plain
+    return list(map(data, run.split(b"\n\n")))
 
 
 def frame(payload: bytes, event: str = "") -> bytes:
