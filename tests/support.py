@@ -96,8 +96,8 @@ class Rig:
         if isinstance(reply, dict):
             return httpx.Response(200, json=reply)
         if isinstance(reply, tuple):
-            return httpx.Response(reply[0], content=_chunked([json.dumps(reply[1]).encode()]))
-        return httpx.Response(200, headers={"content-type": "text/event-stream"}, content=_chunked(reply))
+            return httpx.Response(reply[0], content=chunked([json.dumps(reply[1]).encode()]))
+        return httpx.Response(200, headers={"content-type": "text/event-stream"}, content=chunked(reply))
 
     async def post(self, body, *replies, path=CHAT, key="key"):
         """A reply is a JSON object, a list of stream chunks, a status and an error, or a function giving one."""
@@ -119,7 +119,7 @@ class Rig:
         return counts
 
 
-async def _chunked(chunks):
+async def chunked(chunks):
     for chunk in chunks:
         yield chunk
 

@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import NamedTuple
 
 from ..wire import sse
@@ -97,7 +98,7 @@ class ClientEditor:
     def _feed_events(self, chunk: bytes) -> bytes:
         self._run = b""
         run = self._run = self._splitter.feed(chunk)
-        return b"".join(map(self._frame, sse.frames(run))) if self._messages or _HAS_CALLS(run) else run
+        return b"".join(starmap(self._frame, sse.events(run))) if self._messages or _HAS_CALLS(run) else run
 
     def close(self) -> bytes:
         rest = self._splitter.rest()
@@ -112,8 +113,7 @@ class ClientEditor:
         """After `feed` or `close` has raised: all that came in and has not gone out."""
         return self._run + self._splitter.rest()
 
-    def _frame(self, frame: bytes) -> bytes:
-        payload = sse.data(frame)
+    def _frame(self, frame: bytes, payload: bytes) -> bytes:
         if payload == DONE:
             return self._finish_all() + frame
         before, edited = self._edit(payload)

@@ -129,8 +129,11 @@ class ChatMerger(Merger):
         self._messages: defaultdict[int, _Message] = defaultdict(_Message)
 
     def add(self, payloads: Sequence[bytes]) -> None:
+        self.take(decoded(payloads, REPLY), done=DONE in payloads)
+
+    def take(self, replies: Sequence[Reply], *, done: bool = False) -> None:
         messages, field_names = self._messages, self._field_names
-        for reply in decoded(payloads, REPLY):
+        for reply in replies:
             for choice in reply.choices:
                 if choice.message and choice.is_whole:
                     self._take_whole(
@@ -151,7 +154,6 @@ class ChatMerger(Merger):
                             message.tracker.add(call)
                 if choice.finish_reason:
                     message.ended = True
-        done = DONE in payloads
         for message in messages.values():
             message.ended |= done
             message.text.fold()

@@ -78,7 +78,7 @@ class _ResponsesMerger(Merger):
         self._final_reasoning: list[Object] | None = None
 
     def add(self, payloads: Sequence[bytes]) -> None:
-        for event in decoded([each for each in payloads if b'.delta"' not in each[:64]], _EVENT):
+        for event in decoded([each for each in payloads if each.find(b'.delta"', 0, 64) < 0], _EVENT):
             if event.type == "response.output_item.done" and event.item:
                 self._keep(len(self._items) if event.output_index is None else event.output_index, event.item)
             elif event.type in ENDINGS or event.output is not None:

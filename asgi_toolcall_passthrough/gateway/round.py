@@ -62,7 +62,7 @@ class Round:
         if not self.has_ended:
             chunk = message.get("body", b"")
             self._size += len(chunk)
-            if self.is_cut:
+            if self._size > self._limit:
                 self.problem = "The model's reply is over this gateway's limit (max_body_bytes)."
             elif not self.is_stream:
                 self.held += chunk
@@ -88,8 +88,8 @@ class Round:
             run = self._splitter.feed(self._decompress(chunk) if self._decompress else chunk)
             if not more and (rest := self._splitter.rest()).strip():
                 run += rest + b"\n\n"
-            for frame in sse.frames(run):
-                out.append(composer.take_frame(frame))
+            for frame, payload in sse.events(run):
+                out.append(composer.take_frame(frame, payload) if payload else frame)
                 if composer.ended or composer.failed:
                     break
         except (*UNREADABLE, sse.TooLarge):

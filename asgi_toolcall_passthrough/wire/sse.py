@@ -5,7 +5,7 @@ import re
 from .values import BOM
 
 _FRAME = re.compile(rb"(?:[^\r\n]++(?:\r\n|\n|\r|\Z))*+(?:\r\n|\n|\r|\Z)")
-_USUAL = re.compile(rb"(?:event: [\w.]++\n)?data: (.*+)\n?\n?").fullmatch
+_LF, _CR = b"\n\r"
 _BLANK_LINES = (b"\n\n", b"\n\r", b"\r\r")
 
 
@@ -47,28 +47,35 @@ class Splitter:
         return rest
 
 
-def frames(run: bytes) -> list[bytes]:
-    """Cut a run into frames that join back to it."""
-    if b"\r" not in run and run.find(b"\n\n") == len(run) - 2 > 0:
-        return [run]
-    return [frame for frame in _FRAME.findall(run) if frame]
+def events(run: bytes) -> list[tuple[bytes, bytes]]:
+    """Cut a run into frames that join back to it, each with its data."""
+    name, _, rest = run.partition(b"data: ")
+    payload = rest[:-2]
+    is_one = rest[-2:] == b"\n\n" and _LF not in payload and _CR not in run
+    if is_one and (not name or (name[:6] == b"event:" and name.find(_LF) == len(name) - 1)):
+        return [(run, payload)]
+    return [(each, _data(each)) for each in _FRAME.findall(run) if each]
 
 
-def data(frame: bytes) -> bytes:
-    if 13 not in frame and (usual := _USUAL(frame)):
-        return usual[1]
+def _data(frame: bytes) -> bytes:
     lines = frame.removeprefix(BOM).splitlines()
     return b"\n".join([line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:")])
 
 
 def payloads(run: bytes) -> list[bytes]:
     """The data of each frame in a run. Frames without data give an empty payload."""
-    if b"\r" in run:
+    if _CR in run:
         run = run.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     plain = run[6:-2].split(b"\n\ndata: ")
     if run.startswith(b"data: ") and run.endswith(b"\n\n") and run.count(b"\n") == 2 * len(plain):
         return plain
-    return list(map(data, run.split(b"\n\n")))
+    # A name, if there is one, stands on the line before the data.
+    return [
+        tail
+        if (tail := each.partition(b"\ndata: ")[2]) and each[:6] == b"event:" and each.count(_LF) == 1
+        else _data(each)
+        for each in run.split(b"\n\n")
+    ]
 
 
 def frame(payload: bytes, event: str = "") -> bytes:

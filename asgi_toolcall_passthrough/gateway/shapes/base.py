@@ -3,6 +3,7 @@
 A *part* is a block, an item or a call: one piece of an assistant turn. A *result* answers one call.
 """
 
+import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -73,7 +74,7 @@ class Composer(ABC):
         """This round's parts."""
 
     @abstractmethod
-    def take_frame(self, frame: bytes) -> bytes:
+    def take_frame(self, frame: bytes, payload: bytes) -> bytes:
         """Return what the client gets now."""
 
     def take_end_of_body(self) -> None:  # noqa: B027
@@ -201,6 +202,15 @@ def stated_error(body: bytes) -> Object:
     if not isinstance(error, dict):
         return {"message": str(error)} if error else {}
     return {key: error[key] for key in ("type", "message", "code", "param") if isinstance(error.get(key), str)}
+
+
+def renumbered(frame: bytes, key: bytes, old: int | None, new: int) -> bytes:
+    """For a frame that holds the key once. Within a string its quotes would be escaped."""
+    if old is None or old == new:
+        return frame
+    spelled = b'"%s":%d' % (key, new)
+    edited = frame.replace(b'"%s":%d' % (key, old), spelled, 1)
+    return edited if edited != frame else re.sub(rb'"%s"\s*:\s*\d+' % key, spelled, frame, count=1)
 
 
 def _add(earlier: Object, later: Object) -> Object:

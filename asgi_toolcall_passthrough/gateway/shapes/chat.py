@@ -6,7 +6,7 @@ from typing import Any
 
 from ...dialects.base import decoded
 from ...dialects.chat_calls import CallTracker
-from ...dialects.chat_merge import DONE, REPLY, ChatMerger
+from ...dialects.chat_merge import DONE, REPLY, ChatMerger, Reply
 from ...dialects.turns import content_text
 from ...wire import sse
 from ...wire.values import Object, dump, parse
@@ -41,10 +41,12 @@ class _ChatComposer(Composer):
 
     def parts(self) -> list[Object]:
         if self._parts is None:
-            deltas = [choice.delta or {} for reply in decoded(self._payloads, REPLY) for choice in reply.choices]
-            text = "".join([piece for delta in deltas for piece in content_text(delta.get("content"))])
-            merger = ChatMerger(frozenset({key for delta in deltas for key in delta} - _OWN_KEYS))
-            merger.add(self._payloads)
+            choices = [choice for reply in decoded(self._payloads, REPLY) for choice in reply.choices if choice.delta]
+            contents = [content for choice in choices if (content := choice.delta and choice.delta.get("content"))]
+            text = "".join([each if type(each) is str else "".join(content_text(each)) for each in contents])
+            others = [choice for choice in choices if not _OWN_KEYS.issuperset(choice.delta or ())]
+            merger = ChatMerger(frozenset({key for choice in others for key in choice.delta or ()} - _OWN_KEYS))
+            merger.take([Reply(others)])
             fields = [field for turn in merger.turns(unfinished=True).values() for field in turn.fields]
             message = {"role": "assistant", "content": text or None} | {
                 f.name: f.value for f in fields if f.call is None
@@ -55,11 +57,10 @@ class _ChatComposer(Composer):
             ]
         return self._parts
 
-    def take_frame(self, frame: bytes) -> bytes:
-        payload = sse.data(frame)
-        if payload == DONE or not payload:
-            self.ended |= bool(payload)
-            return b"" if payload else frame
+    def take_frame(self, frame: bytes, payload: bytes) -> bytes:
+        if payload == DONE:
+            self.ended = True
+            return b""
         self._payloads.append(payload)
         if self._ids and not self._tail and not _NEEDS_READING(payload):
             return frame if self.rounds == 1 else frame.replace(*self._ids, 1)

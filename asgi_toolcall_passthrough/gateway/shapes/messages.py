@@ -11,9 +11,18 @@ from ...wire.values import UNREADABLE, Object, dump, parse, splice, unmask, view
 from ..calls import Declared, ToolCall
 from ..search import Hit, describe_hits
 from ..tools import Outcome, Tool
-from .base import SEARCH_NAME, Composer, Refusal, Shape, function_for, request_domains, search_tool, stated_error
+from .base import (
+    SEARCH_NAME,
+    Composer,
+    Refusal,
+    Shape,
+    function_for,
+    renumbered,
+    request_domains,
+    search_tool,
+    stated_error,
+)
 
-_INDEX = re.compile(rb'"index"\s*:\s*\d+')
 _DELTA_KEYS = {"text": "text", "thinking": "thinking", "tool_use": "input"}
 
 
@@ -50,9 +59,9 @@ class _MessagesComposer(Composer):
             parts.append(block)
         return parts
 
-    def take_frame(self, frame: bytes) -> bytes:
-        if not (payload := sse.data(frame)) or payload == b"[DONE]":
-            return frame if not payload else b""
+    def take_frame(self, frame: bytes, payload: bytes) -> bytes:
+        if payload == b"[DONE]":  # some proxies end every stream with it
+            return b""
         event = view(payload, EVENT)
         if event.type == "content_block_delta" and (delta := event.delta):
             if piece := delta.text or delta.thinking or delta.partial_json:
@@ -68,20 +77,14 @@ class _MessagesComposer(Composer):
             self.hides_calls |= (is_ours := self.is_ours(event.content_block))
             if is_ours:
                 return b""
-            self._shown_as[event.index] = self._next_index()
-            return self._renumbered(frame, payload, event.index)
+            index = self._shown_as[event.index] = self._next_index()
+            return frame if index == event.index else sse.with_data(frame, splice(payload, {"index": index}))
         elif event.type == "content_block_stop":
             self._open.discard(event.index)
         else:
             return self._take_lifecycle(frame, event.type, parse(payload))
         shown_as = self._shown_as.get(event.index)
-        if shown_as == event.index:
-            return frame
-        return b"" if shown_as is None else _INDEX.sub(b'"index":%d' % shown_as, frame, 1)
-
-    def _renumbered(self, frame: bytes, payload: bytes, index: int) -> bytes:
-        shown_as = self._shown_as[index]
-        return frame if shown_as == index else sse.with_data(frame, splice(payload, {"index": shown_as}))
+        return b"" if shown_as is None else renumbered(frame, b"index", event.index, shown_as)
 
     def _take_lifecycle(self, frame: bytes, kind: str, event: Object) -> bytes:
         if kind == "error" or "error" in event:

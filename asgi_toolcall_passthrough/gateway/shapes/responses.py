@@ -11,11 +11,9 @@ from ...wire import sse
 from ...wire.values import Object, decoder, dump, parse, view
 from ..calls import Declared, ToolCall
 from ..tools import Outcome, Tool
-from .base import SEARCH_NAME, Composer, Refusal, Shape, function_for, request_domains, search_tool
+from .base import SEARCH_NAME, Composer, Refusal, Shape, function_for, renumbered, request_domains, search_tool
 
 _NATIVE = re.compile(r"web_search(?:_preview)?(?:_\d{4}_\d\d_\d\d)?").fullmatch
-_SEQUENCE = re.compile(rb'"sequence_number"\s*:\s*\d+')
-_INDEX = re.compile(rb'"output_index"\s*:\s*\d+')
 _UNANSWERED = re.compile(r"No tool output found for (?:function|tool) call ([\w:.-]*\w)")
 
 
@@ -51,13 +49,14 @@ class _ResponsesComposer(Composer):
     def parts(self) -> list[Object]:
         return [self._items[index] for index in sorted(self._items)]
 
-    def take_frame(self, frame: bytes) -> bytes:
-        if not (payload := sse.data(frame)) or payload == b"[DONE]":
-            return frame if not payload else b""
+    def take_frame(self, frame: bytes, payload: bytes) -> bytes:
+        if payload == b"[DONE]":  # some proxies end every stream with it
+            return b""
         event = view(payload, _HEAD)
         if event.response is not None:
             return self._take_lifecycle(frame, payload, event.type, event.response)
-        self.failed |= event.type == "error" or bool(event.error)
+        if event.error or event.type == "error":
+            self.failed = True
         index = shown_as = event.output_index
         if index is not None:
             if index not in self._shown_as:
@@ -68,14 +67,14 @@ class _ResponsesComposer(Composer):
                 self._items[index] = event.item
             if (shown_as := self._shown_as[index]) is None:
                 return b""
-        if event.item and not self.is_untouched:  # it may hold the same keys deeper down
+        if self.is_untouched:
+            self._events_sent = max(self._events_sent, event.sequence_number or 0) + 1
+            return frame
+        if event.item:  # it may hold the same keys deeper down
             return self._event(parse(payload) | {"output_index": shown_as})
         self._events_sent += 1
-        if self.is_untouched:
-            self._events_sent = max(self._events_sent, (event.sequence_number or 0) + 1)
-            return frame
-        frame = _SEQUENCE.sub(b'"sequence_number":%d' % (self._events_sent - 1), frame, 1)
-        return frame if shown_as == index else _INDEX.sub(b'"output_index":%d' % (shown_as or 0), frame, 1)
+        frame = renumbered(frame, b"sequence_number", event.sequence_number, self._events_sent - 1)
+        return renumbered(frame, b"output_index", index, shown_as or 0)
 
     def _take_lifecycle(self, frame: bytes, payload: bytes, kind: str, response: Object) -> bytes:
         self._first = self._first or response
