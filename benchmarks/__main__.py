@@ -5,6 +5,7 @@ import sys
 import anyio
 
 from .cases import Frames, History, LoopFrames
+from .processes import ImportTime, InLiteLLM, OnRedis, RelayProcess, Unavailable
 
 OTHERS = ("messages", "gemini", "responses")
 CASES = [
@@ -28,6 +29,10 @@ CASES = [
     ("100 calls, 4 kB, four workers in turn", None, History(workers=4)),
     ("100 calls, 4 kB, a sliding window", None, History(window=True)),
     ("100 calls, 4 kB, a cold process", None, History(cold=True)),
+    ("100 calls, 4 kB, two workers on Redis", None, OnRedis()),
+    ("The relay at 100 calls, against a plain httpx reverse proxy", None, RelayProcess()),
+    ("LiteLLM at 100 calls, against its own CPU", 0.02, InLiteLLM()),
+    ("Import, against `import fastapi`", None, ImportTime()),
 ]
 
 
@@ -35,9 +40,13 @@ async def main(words: list[str]) -> None:
     print("| Case | Added, µs | Yardstick, µs | Ratio | Goal |\n|---|--:|--:|--:|--:|")
     for name, goal, case in CASES:
         if not words or any(word in name for word in words):
-            added, yardstick = await case.measure()
+            try:
+                added, yardstick = await case.measure()
+            except Unavailable as reason:
+                print(f"| {name} | | | {reason} | |")
+                continue
             digits = 1 if yardstick < 50_000 else 0
-            figures = f"{added / 1000:,.{digits}f} | {yardstick / 1000:,.{digits}f} | {added / yardstick:.2f}"
+            figures = f"{added / 1000:,.{digits}f} | {yardstick / 1000:,.{digits}f} | {added / yardstick:.{3 if added < yardstick / 20 else 2}f}"
             print(f"| {name} | {figures} | {goal or ''} |", flush=True)
 
 

@@ -1,0 +1,147 @@
+"""Cases that need other processes. They read /proc, so they run on Linux."""
+
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import anyio
+import httpx
+
+from asgi_toolcall_passthrough.asgi import App, Receive, Scope, Send, read_body, send_json
+from asgi_toolcall_passthrough.cli.relay import Relay
+from asgi_toolcall_passthrough.testing import serve
+from asgi_toolcall_passthrough.testing.vendor_apis import Spoken
+
+from .cases import History
+from .traffic import WIRES, Object, opaque, prose
+
+
+class Unavailable(Exception):
+    """What the case needs is not installed."""
+
+
+@contextmanager
+def started(*command: object, **environment: str) -> Iterator[tuple[int, int]]:
+    """Yield the port and the process id of a server. `{port}` in the command stands for its port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = [str(word).replace("{port}", str(port)) for word in command]
+    try:
+        process = subprocess.Popen(words, env=os.environ | environment, stdout=subprocess.DEVNULL)
+    except FileNotFoundError:
+        raise Unavailable(f"needs {words[0]}") from None
+    try:
+        for _ in range(600):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.05)
+        yield port, process.pid
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def uvicorn(factory: str, *options: object) -> list[object]:
+    return [sys.executable, "-m", "uvicorn", "--factory", factory, "--port", "{port}", "--log-level", "error", *options]
+
+
+def bare_relay() -> App:
+    return Relay(os.environ["TOOLCALL_PASSTHROUGH_UPSTREAM"])
+
+
+async def signing_vendor(scope: Scope, receive: Receive, send: Send) -> None:
+    """Answers with a signed call, and checks nothing, so that a bare proxy can be timed too."""
+    if scope["type"] == "http":
+        await read_body(scope, receive, 1 << 30)
+        rng, wire = random.Random(), WIRES["chat"]
+        calls = [(f"call_{rng.randbytes(12).hex()}", "read", {"path": opaque(rng, 12)})]
+        await send_json(
+            send, 200, wire.api.whole(Spoken(calls=calls, state=wire.state(opaque(rng, 400), "")), "model-1")
+        )
+
+
+def take_step(entries: list[Object], reply: Object) -> None:
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    bare = {key: call[key] for key in ("id", "type", "function")}
+    entries.append({"role": "assistant", "content": None, "tool_calls": [bare]})
+    entries.append({"role": "tool", "tool_call_id": call["id"], "content": prose(random.Random(), 4000)})
+
+
+class OnRedis:
+    async def measure(self) -> tuple[float, float]:
+        with started("redis-server", "--bind", "127.0.0.1", "--port", "{port}", "--save", "") as (port, _):
+            return await replace(History(), store=f"redis://127.0.0.1:{port}", workers=2).measure()
+
+
+class RelayProcess:
+    """The relay beside the same reverse proxy without the middleware, each under uvicorn."""
+
+    async def measure(self) -> tuple[float, float]:
+        return await anyio.to_thread.run_sync(self._measure)
+
+    def _measure(self) -> tuple[float, float]:
+        with ExitStack() as stack:
+            upstream, folder = (
+                stack.enter_context(serve(signing_vendor)),
+                stack.enter_context(tempfile.TemporaryDirectory()),
+            )
+            settings = {"UPSTREAM": upstream, "TIMEOUT": "60", "STORE": f"sqlite:///{folder}/records.db"}
+            environment = {f"TOOLCALL_PASSTHROUGH_{name}": value for name, value in settings.items()}
+            factories = (f"{__name__}:bare_relay", "asgi_toolcall_passthrough.cli.serving:relay_app")
+            servers = [stack.enter_context(started(*uvicorn(each), **environment)) for each in factories]
+            http, wire = stack.enter_context(httpx.Client()), WIRES["chat"]
+            samples: list[list[int]] = [[], []]
+            for _ in range(3):
+                entries = [wire.ask(opaque(random.Random(), 200))]
+                for step in range(111):
+                    for (port, pid), spent in zip(servers, samples, strict=True):
+                        before = _cpu_of(pid)
+                        reply = http.post(f"http://127.0.0.1:{port}{wire.path}", content=wire.request(entries)).json()
+                        if step >= 90:
+                            time.sleep(0.005)  # the count is brought up to date when the process goes idle
+                            spent.append(_cpu_of(pid) - before)
+                    take_step(entries, reply)
+        bare, wrapped = map(median, samples)
+        return wrapped - bare, bare
+
+
+def _cpu_of(pid: int) -> int:
+    return time.clock_gettime_ns((~pid << 3) | 2)  # Linux's CPU clock of another process
+
+
+class ImportTime:
+    """Beside `import fastapi`, which a proxy pays anyway."""
+
+    async def measure(self) -> tuple[float, float]:
+        script = "import time; t = time.process_time_ns(); import {}; print(time.process_time_ns() - t)"
+        samples: dict[str, list[int]] = {"asgi_toolcall_passthrough": [], "fastapi": []}
+        for name in [*samples] * 5:
+            samples[name].append(int((await anyio.run_process([sys.executable, "-c", script.format(name)])).stdout))
+        ours, theirs = map(median, samples.values())
+        return ours, theirs
+
+
+class InLiteLLM:
+    async def measure(self) -> tuple[float, float]:
+        python = Path(os.environ.get("LITELLM_ENV", ".venv-litellm"), "bin/python")
+        if not await anyio.Path(python).exists():
+            raise Unavailable("needs .ci/litellm to have run")
+        with started(*uvicorn(f"{__name__}:vendor_app")) as (port, _):
+            done = await anyio.run_process([python, "-m", "benchmarks.in_litellm", str(port)])
+        added, bare = json.loads(done.stdout.splitlines()[-1])
+        return added, bare
+
+
+def vendor_app() -> App:
+    return signing_vendor
