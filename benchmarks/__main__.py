@@ -45,9 +45,9 @@ async def main(words: list[str]) -> None:
             except Unavailable as reason:
                 print(f"| {name} | | | {reason} | |")
                 continue
-            digits = 1 if yardstick < 50_000 else 0
-            figures = f"{added / 1000:,.{digits}f} | {yardstick / 1000:,.{digits}f} | {added / yardstick:.{3 if added < yardstick / 20 else 2}f}"
-            print(f"| {name} | {figures} | {goal or ''} |", flush=True)
+            digits, ratio = 1 if yardstick < 50_000 else 0, added / yardstick
+            figures = f"{added / 1000:,.{digits}f} | {yardstick / 1000:,.{digits}f}"
+            print(f"| {name} | {figures} | {ratio:.{3 if ratio < 0.05 else 2}f} | {goal or ''} |", flush=True)
 
 
 if __name__ == "__main__":

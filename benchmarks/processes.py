@@ -126,8 +126,11 @@ class ImportTime:
     async def measure(self) -> tuple[float, float]:
         script = "import time; t = time.process_time_ns(); import {}; print(time.process_time_ns() - t)"
         samples: dict[str, list[int]] = {"asgi_toolcall_passthrough": [], "fastapi": []}
-        for name in [*samples] * 5:
-            samples[name].append(int((await anyio.run_process([sys.executable, "-c", script.format(name)])).stdout))
+        with tempfile.TemporaryDirectory() as folder:  # with bytecode, as an installed package has
+            environment = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+            for name in [*samples] * 7:
+                done = await anyio.run_process([sys.executable, "-c", script.format(name)], env=environment)
+                samples[name].append(int(done.stdout))
         ours, theirs = map(median, samples.values())
         return ours, theirs
 

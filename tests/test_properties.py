@@ -1,4 +1,4 @@
-"""Seeded properties of streams and splices, and what fuzzing them found."""
+"""Seeded properties of streams and splices."""
 
 import json
 import random
