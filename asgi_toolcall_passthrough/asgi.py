@@ -29,6 +29,8 @@ def as_asgi3(app: Any) -> App:
     try:
         inspect.signature(app).bind(None, None, None)
     except TypeError:
+        if not inspect.signature(app).parameters:
+            raise ValueError("app must be an ASGI application, and not a function that makes one") from None
         return cast(App, double_to_single_callable(app))  # type: ignore[no-untyped-call]
     except ValueError:  # compiled, and so without a signature
         pass
@@ -72,24 +74,24 @@ def share_routing(inner: Scope, outer: Scope) -> None:
 
 
 async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes | None:
-    """None if the client hung up."""
+    """None if the client hung up. Raises `TooLarge` with the chunks so far, and whether more are to come."""
     declared = header(scope, b"content-length").strip()
     if declared.isdecimal() and (len(declared) > 20 or int(declared) > limit):
-        raise TooLarge
+        raise TooLarge([], True)
     chunks, size = [], 0
     while (message := await receive())["type"] == "http.request":
         chunks.append(message.get("body", b""))
         size += len(chunks[-1])
         if size > limit:
-            raise TooLarge
+            raise TooLarge(chunks, bool(message.get("more_body")))
         if not message.get("more_body"):
             return b"".join(chunks)
     return None
 
 
-def replay(body: bytes, receive: Receive) -> Receive:
+def replay(body: bytes, receive: Receive, *, more: bool = False) -> Receive:
     """Give the body once, and then wait on the real `receive`, so that a disconnect arrives."""
-    pending = [{"type": "http.request", "body": body, "more_body": False}]
+    pending = [{"type": "http.request", "body": body, "more_body": more}]
 
     async def replayed() -> Message:
         return pending.pop() if pending else await receive()

@@ -42,6 +42,8 @@ _LOG_LEVELS = dict.fromkeys(EventKind, logging.DEBUG) | {
     EventKind.TOOL_FAILED: logging.WARNING,
     EventKind.FAULT: logging.ERROR,
 }
+# What happens on a route once happens on each of its requests.
+_RECURRING = frozenset({EventKind.SKIPPED, EventKind.UPSTREAM_NOT_SEEN})
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,13 +67,13 @@ class Reporter:
 
     def __init__(self, listeners: Sequence[Listener] = ()) -> None:
         self._listeners = listeners
-        self._skips_logged: set[str] = set()
+        self._logged: set[tuple[str, str]] = set()
 
     def __call__(self, kind: EventKind, count: int = 1, dialect: str = "", detail: str = "") -> None:
         level = _LOG_LEVELS[kind]
-        if kind is EventKind.SKIPPED:  # a route that is skipped once is skipped on every request
-            level = logging.DEBUG if detail in self._skips_logged else level
-            self._skips_logged.add(detail)
+        if kind in _RECURRING:
+            level = logging.DEBUG if (dialect, detail) in self._logged else level
+            self._logged.add((dialect, detail))
         if not self._listeners and not logger.isEnabledFor(level):
             return
         event = Event(kind, count, dialect, detail)

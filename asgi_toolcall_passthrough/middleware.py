@@ -1,11 +1,10 @@
 """The middleware: its options, and the routing of each request."""
 
-from collections import Counter
 from collections.abc import Awaitable, Iterable
 from dataclasses import asdict
 from inspect import iscoroutinefunction
 
-from .asgi import START, App, Message, Receive, Scope, Send, as_asgi3, read_body, send_json
+from .asgi import START, App, Message, Receive, Scope, Send, as_asgi3, read_body, replay, send_json
 from .dialects import Dialects
 from .dialects.base import Dialect
 from .events import EventKind, Listener, Reporter, describe
@@ -114,7 +113,13 @@ class ToolCallPassthroughMiddleware:
         ledger = self._ledger
         try:
             body = await read_body(scope, receive, ledger.max_body_bytes)
-        except TooLarge:
+        except TooLarge as error:
+            if ledger.observe:
+                ledger.report(
+                    EventKind.SKIPPED, 1, dialect.name, "a request is over max_body_bytes, and would get a 413"
+                )
+                await self.app(scope, replay(b"".join(error.args[0]), receive, more=error.args[1]), send)
+                return
             message = (
                 f"The request body is over this gateway's limit of {ledger.max_body_bytes} bytes (max_body_bytes)."
             )
@@ -124,14 +129,16 @@ class ToolCallPassthroughMiddleware:
             return
         visit = Visit(ledger, tenant)
         serve = self._gateway.serve if self._gateway else respond
-        await serve(self.app, visit, dialect, body, scope, receive, _with_counts(send, visit.counts))
+        await serve(self.app, visit, dialect, body, scope, receive, _with_counts(send, visit))
 
 
-def _with_counts(send: Send, counts: Counter[EventKind]) -> Send:
+def _with_counts(send: Send, visit: Visit) -> Send:
     # Not a coroutine itself, which spares every frame of a stream one.
     def counted(message: Message) -> Awaitable[None]:
-        if message["type"] == START and counts:
-            summary = ", ".join([f"{kind}={count}" for kind, count in counts.items()])
+        if message["type"] == START and visit.counts:
+            summary = ", ".join(
+                ["observe"] * visit.ledger.observe + [f"{kind}={n}" for kind, n in visit.counts.items()]
+            )
             message = {
                 **message,
                 "headers": [*message.get("headers", ()), (b"x-toolcall-passthrough", summary.encode())],

@@ -153,7 +153,11 @@ def test_the_relay_runs_search_from_the_command_line(relay, servers):
             {"TOOLCALL_PASSTHROUGH_RECOVER": "maybe"},
             "TOOLCALL_PASSTHROUGH_RECOVER",
         ),
+        (["relay", "--upstream", "http://127.0.0.1:99999"], {}, "upstream must be"),
         (["run", "nowhere:app"], {}, "nowhere"),
+        (["run", "os:getcwd"], {}, "app must be"),
+        (["purge", "--store", "memory://"], {}, "in memory"),
+        (["purge", "--store", "sqlite:///~/typo.db"], {}, "no store at"),
     ],
 )
 def test_a_bad_setting_stops_the_command_and_names_itself(words, environment, cause):

@@ -11,7 +11,7 @@ import pytest
 from asgi_toolcall_passthrough import EventKind, ToolCallPassthroughMiddleware
 from asgi_toolcall_passthrough.testing import FakeVendor
 
-from .support import *
+from .support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = [

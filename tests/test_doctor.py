@@ -5,12 +5,14 @@ import os
 import re
 import subprocess
 
+import anyio
+import anyio.lowlevel
 import httpx
 import pytest
 
 from .processes import COMMAND, free_port
 from .proxies import example
-from .support import body_of, stripped
+from .support import CHAT, body_of, chat, receiver, stripped, wrap
 
 
 def doctor(url, port, *options, model="m"):
@@ -95,9 +97,31 @@ def test_it_exits_with_2_and_the_cause_when_it_cannot_check(servers):
         (front.url, free_port(), ["never reached the fake vendor", "HTTP 401 Wrong key."]),
         (front.url, taken, ["Cannot start the fake vendor"]),
         ("localhost:4000", free_port(), ["--url"]),
+        ("http://127.0.0.1:99999", free_port(), ["--url"]),
     ]:
         done = doctor(url, port)
         assert done.returncode == 2 and all(cause in done.stderr for cause in causes)
+
+
+def test_a_rate_limit_is_neither_a_loss_nor_a_pass_and_a_guardrails_call_is_ignored(servers):
+    front, port = servers[0], free_port()
+    proxy, budget = forwarding(port, str), [999]
+
+    async def guarded(scope, receive, send):
+        request = json.loads(await body_of(receive))
+        budget[0] -= 1
+        if budget[0] < 0 or scope["path"] != CHAT:
+            await send({"type": "http.response.start", "status": 429 if scope["path"] == CHAT else 404})
+            await send({"type": "http.response.body"})
+            return
+        await proxy(scope, receiver(request), send)
+        await proxy(scope, receiver(chat(request["messages"][0])), lambda _: anyio.lowlevel.checkpoint())
+
+    front.app = wrap(guarded)
+    assert diagnose(front.url, port)[0] == 0
+    budget[0] = 4
+    code, table = diagnose(front.url, port)
+    assert (code, table["extra_content", "chat"]) == (2, ["kept", "failed"])
 
 
 def test_the_demo_fails_bare_and_finishes_wrapped():

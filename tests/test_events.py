@@ -6,7 +6,23 @@ import pytest
 
 from asgi_toolcall_passthrough.testing import Conversation, FakeVendor
 
-from .support import Forwarder, Rig, assistant, call, chat, completion, error, google, http_for, result, sig, user, wrap
+from .support import (
+    CHAT,
+    Forwarder,
+    Rig,
+    assistant,
+    call,
+    chat,
+    chunked,
+    completion,
+    error,
+    google,
+    http_for,
+    result,
+    sig,
+    user,
+    wrap,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -37,3 +53,12 @@ async def test_a_refusal_names_the_origin_that_kept_us_from_restoring_and_does_n
     await rig.post(chat(user(), assistant(call()), result()), error(f"Corrupted thought signature. {sig(1)}"))
     (line,) = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
     assert "vertex.test:443" in line and "issued by vendor.test:443" in line and sig(1) not in line
+
+
+async def test_observing_says_so_in_the_header_and_refuses_no_large_request():
+    rig, body = Rig(observe=True, max_body_bytes=500), b" " * 501
+    response = await rig.post(chat(user(), assistant(call()), result()))
+    assert response.headers["x-toolcall-passthrough"] == "observe, not_found=1"
+    for content in (body, chunked([body[:499], body[499:]]), chunked([body, b""])):
+        assert (await http_for(rig.app).post(CHAT, content=content)).status_code == 200
+        assert rig.sent[-1] == body

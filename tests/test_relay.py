@@ -7,6 +7,7 @@ import threading
 import anyio
 import httpx
 import pytest
+import websockets.sync.client
 
 from .processes import COMMAND, Server, free_port
 from .support import CHAT, MESSAGES, body_of, chat, delta, sse, user
@@ -131,3 +132,9 @@ def test_a_stream_that_stalls_mid_frame_is_not_passed_off_as_whole(relay, server
     servers[1].app = stalling(b'data: {"choi', threading.Event())
     with pytest.raises(httpx.RemoteProtocolError):
         httpx.post(relay.url + CHAT, json=chat(user(), stream=True))
+
+
+def test_a_websocket_is_refused_and_its_key_is_not_logged(relay):
+    with pytest.raises(websockets.InvalidStatus, match="403"):
+        websockets.sync.client.connect(f"ws://127.0.0.1:{relay.port}/live?key=hunter2", proxy=None)
+    assert "/live" in relay.log and "hunter2" not in relay.log

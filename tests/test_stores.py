@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import sqlite3
 import stat
 import subprocess
@@ -160,7 +161,7 @@ async def test_a_database_that_another_process_has_locked_does_not_stall_the_eve
 
 class Counting(Store):
     def __init__(self):
-        self.inner, self.reads, self.writes, self.gate = MemoryStore(), [], 0, threading.Event()
+        self.inner, self.reads, self.entries, self.gate = MemoryStore(), [], 0, threading.Event()
         self.gate.set()
 
     def read(self, keys):
@@ -170,8 +171,8 @@ class Counting(Store):
 
     def write(self, entries):
         self.gate.wait(5)
-        self.writes += 1
         self.inner.write(entries)
+        self.entries += len(entries)
 
     def purge(self):
         self.inner.purge()
@@ -195,7 +196,7 @@ async def test_a_vendor_with_no_fields_costs_no_write_and_no_key_is_asked_for_tw
     store = Counting()
     assert await Conversation(http_for(wrap(Forwarder(FakeVendor(None, steps=9)), store=store))).run()
     asked = [key for keys in store.reads[1:] for key in keys]
-    assert (store.writes, len(asked)) == (0, len(set(asked)))
+    assert (store.entries, len(asked)) == (0, len(set(asked)))
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
@@ -205,13 +206,33 @@ async def test_a_store_that_hangs_is_reported_once_and_gets_the_missed_writes_wh
     store.gate.clear()
     for _ in range(5):
         assert await conversation.step()
-    assert (store.writes, sum(event.kind == "store_fault" for event in events)) == (0, 1)
+    assert (store.entries, sum(event.kind == "store_fault" for event in events)) == (0, 1)
     store.gate.set()
-    await anyio.sleep(1.1)
-    assert await conversation.step()
+    wait_until(lambda: store.entries >= 5)
     conversation.http = http_for(wrap(Forwarder(vendor), store=store))
     assert await conversation.step()
-    assert vendor.verdicts == [Verdict.KEPT] * 6
+    assert vendor.verdicts == [Verdict.KEPT] * 5
+
+
+async def test_a_second_outage_is_reported_too():
+    store = Counting()
+    rig, faults = Rig(store=store), []
+    for number, is_up in enumerate([False, True, False]):
+        store.gate.set() if is_up else store.gate.clear()
+        await anyio.sleep(1.1 * is_up)
+        await rig.post(chat(user(), assistant(call(long_id(number))), result()))
+        faults.append(rig.counts["store_fault"])
+    store.gate.set()
+    assert faults == [1, 0, 1]
+
+
+async def test_a_worker_follows_the_others_when_the_database_is_deleted(tmp_path):
+    rig = Rig(store=f"sqlite:///{tmp_path}/gone/records.db")
+    await rig.post(chat(user("first")), completion(assistant(content="Hi.", reasoning_content="")))
+    shutil.rmtree(tmp_path / "gone")
+    await anyio.sleep(1.1)
+    await rig.post(chat(user()), completion(ISSUED))
+    assert (await Rig(store=f"sqlite:///{tmp_path}/gone/records.db").upstream(FOLLOW_UP))["messages"][1] == ISSUED
 
 
 async def test_redis_over_tls(launch, tmp_path):

@@ -271,3 +271,14 @@ async def test_a_side_call_does_not_turn_off_the_fallback_for_a_body_that_is_str
         await send({"type": "http.response.body", "body": response.content})
 
     assert await Conversation(http_for(wrap(proxy, recover=False))).run()
+
+
+async def test_a_proxy_that_reads_requests_raw_stream_gets_errors_whole_and_the_fallback(site):
+    async def proxy(scope, receive, send):
+        response = requests.post(site.url + CHAT, data=await body_of(receive), stream=True)  # noqa: ASYNC210
+        await send({"type": "http.response.start", "status": response.status_code})
+        await send({"type": "http.response.body", "body": response.raw.read()})
+
+    http = http_for(wrap(proxy, recover=False))
+    assert await Conversation(http).run()
+    assert "must be passed back" in (await http.post(CHAT, json=chat(user(), assistant(call()), result()))).text

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from ..environment import PREFIX
-from ..stores import open_store
 from . import serving
+from .purge import purge_store
 
 commands = typer.Typer(
     help="Give LLM vendors back the reasoning state that proxies and clients drop.",
@@ -112,8 +112,5 @@ def doctor(
 @commands.command()
 def purge(store: StoreUrl = None) -> None:
     """Empty the store."""
-    with _explained(Exception):
-        opened = open_store(store)
-        opened.purge()
-        opened.close()
-    typer.echo("The store is empty. Running workers may use what they have cached for up to an hour.")
+    with _explained(ValueError, ImportError):
+        typer.echo(purge_store(store))

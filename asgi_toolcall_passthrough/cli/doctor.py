@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import product
 
@@ -29,10 +29,11 @@ class Result(StrEnum):
     ALTERED = "altered"
     DUMMY = "dummy"
     NOT_SERVED = "not_served"
+    FAILED = "failed"
 
     @property
     def is_loss(self) -> bool:
-        return self not in (Result.KEPT, Result.NOT_SERVED)
+        return self not in (Result.KEPT, Result.NOT_SERVED, Result.FAILED)
 
 
 @dataclass(frozen=True)
@@ -52,26 +53,35 @@ class CannotCheck(Exception):
 class Doctor:
     def __init__(self, vendor: FakeVendor, vendor_url: str, model: str, progress: Callable[[str], None]) -> None:
         self._vendor, self._vendor_url, self._model, self._progress = vendor, vendor_url, model, progress
-        self.is_wrapped = False
+        self.our_header: str | None = None
+        """What the middleware said, if it is there."""
 
-    async def examine(self, url: str, api_key: str) -> list[Finding]:
+    async def examine(self, url: httpx.URL, api_key: str) -> list[Finding]:
         headers = {"authorization": f"Bearer {api_key}", "x-api-key": api_key, "x-goog-api-key": api_key}
+        headers["anthropic-version"] = "2023-06-01"
         findings: list[Finding] = []
+        # The proxy reaches our loopback, so it is nearby, and HTTP_PROXY would only get in the way.
         async with httpx.AsyncClient(
-            base_url=url, headers=headers | {"anthropic-version": "2023-06-01"}, timeout=_SECONDS
+            base_url=url, headers=headers, timeout=_SECONDS, transport=httpx.AsyncHTTPTransport()
         ) as http:
             for api in CLIENT_APIS:
                 # The first loops show which API the proxy speaks upstream. Only Chat Completions has several fields.
                 first = [await self._probe(http, api, ChatApi.fields[0], *way) for way in WAYS]
                 more = ChatApi.fields[1:] if any(each.field == ChatApi.fields[0] for each in first) else ()
                 findings += first + [await self._probe(http, api, name, *way) for name in more for way in WAYS]
-        if all(each.result is Result.NOT_SERVED for each in findings):
+        served = {(each.api, each.streamed) for each in findings if each.result is Result.KEPT or each.result.is_loss}
+        if not served:
             answers = "".join(f"\n  {each.api}: {each.detail}" for each in findings[:: len(WAYS)])
             if self._vendor.requests:
-                raise CannotCheck(f"The proxy reached the fake vendor, but passed no reply on.{answers}")
+                raise CannotCheck(f"The proxy reached the fake vendor, but no loop got to its second turn.{answers}")
             advice = f"Point its model {self._model!r} at {self._vendor_url}/v1, and check --api-key. It answered:"
             raise CannotCheck(f"The proxy never reached the fake vendor. {advice}{answers}")
-        return findings
+        return [
+            replace(each, result=Result.FAILED)
+            if each.result is Result.NOT_SERVED and (each.api, each.streamed) in served
+            else each
+            for each in findings
+        ]
 
     async def _probe(self, http: httpx.AsyncClient, api: str, field: str, streamed: bool, habit: Habit) -> Finding:
         self._progress(f"{api}, {'streamed' if streamed else 'buffered'}, a client that {habit}")
@@ -84,21 +94,27 @@ class Doctor:
             failure = f"{type(error).__name__}: {error}".removesuffix(": ")
             if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) or not self._vendor.requests:
                 raise CannotCheck(f"Cannot reach the proxy at {http.base_url.netloc.decode()} ({failure}).") from None
-        self.is_wrapped |= any("x-toolcall-passthrough" in each.headers for each in talk.responses)
+        for response in talk.responses:
+            self.our_header = response.headers.get("x-toolcall-passthrough", self.our_header)
         received = [each for each in self._vendor.requests if mark.encode() in each.body]
-        if len(talk.history) == 1 or not received:
-            failure = failure or "It answered without asking the fake vendor."
-            return Finding(received[0].field if received else None, api, streamed, habit, Result.NOT_SERVED, failure)
-        return Finding(received[0].field, api, streamed, habit, _judge(received, talk), failure)
+        # A proxy may make calls of its own that quote the prompt, such as a guardrail's. They hold no turns.
+        returned = [each for each in received if each.checks]
+        was_stopped = bool(failure) and (not failure.startswith("HTTP") or failure.startswith("HTTP 429"))
+        if was_stopped and not (returned and returned[-1].status != 200):
+            result = Result.FAILED
+        elif len(talk.history) == 1 or not received:
+            result, failure = Result.NOT_SERVED, failure or "an answer that did not come from the fake vendor"
+        else:
+            result = _judge(received, returned, talk)
+            failure = "" if returned and returned[-1].status != 200 else failure  # the vendor's own refusal is no news
+        return Finding(received[0].field if received else None, api, streamed, habit, result, failure)
 
 
-def _judge(received: list[Received], talk: Conversation) -> Result:
+def _judge(received: list[Received], returned: list[Received], talk: Conversation) -> Result:
     """Only what the vendor got counts. What the client saw explains it."""
-    last = received[-1]
-    verdicts = {check.verdict for check in last.checks}
-    issued_turns = len({len(each.checks) for each in received if each.status == 200})
-    if verdicts == {Verdict.KEPT} and (talk.is_finished or issued_turns == len(talk.responses)):
-        return Result.KEPT
+    verdicts = {check.verdict for each in returned[-1:] for check in each.checks}
+    if verdicts == {Verdict.KEPT}:
+        return Result.KEPT if talk.is_finished else Result.FAILED
     if Verdict.ALTERED in verdicts:
         return Result.ALTERED
     if Verdict.DUMMY in verdicts:

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from ..testing import FakeVendor, serve
 from .doctor import WAYS, CannotCheck, Doctor, Finding, Result
+from .relay import http_url
 
 # The cell, its colour, and its meaning.
 _LOOKS = {
@@ -23,6 +24,7 @@ _LOOKS = {
     Result.ALTERED: ("altered", "red", "the vendor got another value"),
     Result.DUMMY: ("dummy", "yellow", "replaced by a dummy: no error, but the reasoning is gone"),
     Result.NOT_SERVED: ("not served", "dim", "the proxy does not serve this, which is no loss"),
+    Result.FAILED: ("failed", "yellow", "the loop broke off for another reason, so it proves nothing"),
 }
 _FIXES = """
   Python proxy  app = ToolCallPassthroughMiddleware(app)
@@ -35,13 +37,13 @@ _FIXES = """
 def show_diagnosis(url: str, model: str, vendor_port: int, api_key: str, *, as_json: bool) -> int:
     out, err = Console(highlight=False, markup=False), Console(stderr=True, highlight=False, markup=False)
     try:
-        findings, is_wrapped = _examine(url, model, vendor_port, api_key, err)
+        findings, our_header = _examine(url, model, vendor_port, api_key, err)
     except CannotCheck as problem:
         err.print(f"Error: {problem}")
         if as_json:
             print(json.dumps({"error": str(problem)}))
         return 2
-    losses, advice = sum(each.result.is_loss for each in findings), list(_advise(findings, is_wrapped))
+    losses, advice = sum(each.result.is_loss for each in findings), list(_advise(findings, our_header))
     if as_json:
         print(json.dumps({"losses": losses, "advice": advice, "results": list(map(asdict, findings))}, indent=2))
     else:
@@ -50,13 +52,16 @@ def show_diagnosis(url: str, model: str, vendor_port: int, api_key: str, *, as_j
             if any(each.result is result for each in findings):
                 out.print(Text.assemble((f"{cell:13}", colour), meaning))
         out.print("", *advice, sep="\n")
-    return 1 if losses else 0
+    return 1 if losses else 2 if any(each.result is Result.FAILED for each in findings) else 0
 
 
-def _examine(url: str, model: str, port: int, api_key: str, err: Console) -> tuple[list[Finding], bool]:
-    root = re.sub(r"(/v1(/chat/completions|/messages|/responses)?)?/*$", "", url.strip(), count=1)
-    if not re.fullmatch(r"(?i)https?://[^\s/:]+(:\d{1,5})?(/\S*)?|https?://\[\S+", root):
-        raise CannotCheck("--url must look like http://127.0.0.1:4000")
+def _examine(url: str, model: str, port: int, api_key: str, err: Console) -> tuple[list[Finding], str | None]:
+    try:
+        root = http_url(
+            "--url", re.sub(r"(/v1(/chat/completions|/messages|/responses)?)?/*$", "", url.strip(), count=1)
+        )
+    except ValueError as error:
+        raise CannotCheck(error) from None
     if not re.fullmatch(r"[!-~]+", api_key.strip()):
         raise CannotCheck("--api-key must be a key, without spaces")
     vendor = FakeVendor(
@@ -70,7 +75,7 @@ def _examine(url: str, model: str, port: int, api_key: str, err: Console) -> tup
         err.print(f"The fake vendor is at {vendor_url}/v1. Running tool loops...")
         status = stack.enter_context(err.status(""))
         doctor = Doctor(vendor, vendor_url, model, status.update)
-        return anyio.run(doctor.examine, root, api_key.strip()), doctor.is_wrapped
+        return anyio.run(doctor.examine, root, api_key.strip()), doctor.our_header
 
 
 def _table(findings: list[Finding]) -> Table:
@@ -85,24 +90,28 @@ def _table(findings: list[Finding]) -> Table:
     return table
 
 
-def _advise(findings: list[Finding], is_wrapped: bool) -> Iterator[str]:
-    tried = [each for each in findings if each.result is not Result.NOT_SERVED]
-    lost = [each for each in tried if each.result.is_loss]
-    odd = {each.api: each.detail for each in findings if each.detail and not each.result.is_loss}
-    for api, detail in odd.items():
+def _advise(findings: list[Finding], our_header: str | None) -> Iterator[str]:
+    lost = [each for each in findings if each.result.is_loss]
+    tried = lost + [each for each in findings if each.result is Result.KEPT]
+    odd = {(each.api, each.result): each.detail for each in findings if each.detail}
+    for api, detail in dict.fromkeys((api, detail) for (api, _), detail in odd.items()):
         if not detail.startswith(("HTTP 404", "HTTP 405")):
-            yield f"Note: the {api} API answered {detail}"
+            yield f"Note: on the {api} API the proxy gave {detail}"
+    if failed := sum(each.result is Result.FAILED for each in findings):
+        yield f"{failed} loops failed, so the check is incomplete. Fix that and run it again."
     if not lost:
-        yield f"Nothing is lost: the vendor got its exact value back in all {len(tried)} loops."
+        yield f"The vendor got its exact value back in all {len(tried)} loops that ran."
         return
     yield f"{len(lost)} of {len(tried)} loops lose a field."
     if any(each.client == "echoes" for each in lost):
         yield "Even a client that echoes all it gets loses it, so the proxy is the cause."
     else:
         yield "The proxy passes it on, but does not make up for a client that drops it."
-    if is_wrapped:
+    if our_header and our_header.startswith("observe"):
+        yield "The middleware is in place, but only observes. Turn observe off."
+    elif our_header:
         yield (
-            "The middleware is in place. Check that observe is off, that all workers share one store, and that"
+            "The middleware is in place. Check any note above, that all workers share one store, and that"
             " it logs no upstream_not_seen or store_fault (docs/troubleshooting.md)."
         )
     else:

@@ -1,5 +1,6 @@
 """A small streaming reverse proxy to one fixed upstream."""
 
+import contextlib
 from collections.abc import AsyncIterator, Iterable
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from urllib.parse import unquote_to_bytes
@@ -10,6 +11,7 @@ import httpx
 from ..asgi import START, Headers, Message, Receive, Scope, Send, body_message, send_json, without
 from ..dialects import Dialects
 from ..dialects.chat import openai_error
+from ..events import logger
 
 _HOP_BY_HOP = frozenset(
     {
@@ -32,14 +34,22 @@ def _end_to_end(headers: Iterable[tuple[bytes, bytes]], *also: bytes) -> Headers
     return without(headers, _HOP_BY_HOP.union(named, also))
 
 
+def http_url(name: str, text: str) -> httpx.URL:
+    with contextlib.suppress(httpx.InvalidURL):
+        url = httpx.URL(text.strip())
+        if (
+            url.scheme in ("http", "https")
+            and url.host
+            and 0 < (url.port or 1) < 65536
+            and not (url.userinfo or url.query)
+        ):
+            return url
+    raise ValueError(f"{name} must be a URL such as http://127.0.0.1:4000, with no user name and no query")
+
+
 class Relay:
     def __init__(self, upstream: str, timeout: float = 600) -> None:
-        try:
-            url = self._upstream = httpx.URL(upstream.strip())
-        except httpx.InvalidURL:
-            url = httpx.URL()
-        if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.query:
-            raise ValueError("upstream must be an http:// or https:// URL, with no user name and no query")
+        url = self._upstream = http_url("upstream", upstream)
         self._prefix = url.raw_path.rstrip(b"/")
         self._dialects = Dialects()
         self._http = httpx.AsyncClient(
@@ -49,13 +59,15 @@ class Relay:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
         if scope["type"] != "http":
             return
         path = scope["raw_path"]
         if not path.startswith(b"/") or b".." in unquote_to_bytes(path).replace(b"\\", b"/").split(b"/"):
             await self._refuse(scope, send, 400, "The relay takes only paths that start with / and hold no .. step.")
             return
-        uploaded, broken = anyio.Event(), None
+        uploaded = anyio.Event()
         async with anyio.create_task_group() as tasks:
 
             async def hang_up_with_the_client() -> None:
@@ -80,10 +92,9 @@ class Relay:
             try:
                 await self._forward(scope, first.get("body", b"") if is_whole else upload(first), send)
             except httpx.TransportError as error:
-                broken = error
+                # The server then cuts the connection, so the client does not take a part for the whole.
+                logger.warning("the upstream's reply broke off (%s)", type(error).__name__)
             tasks.cancel_scope.cancel()
-        if broken:  # the server then cuts the connection, so the client does not take a part for the whole
-            raise ConnectionError(f"the upstream's reply broke off ({type(broken).__name__})")
 
     async def _forward(self, scope: Scope, body: bytes | AsyncIterator[bytes], send: Send) -> None:
         target = self._prefix + scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
@@ -118,5 +129,6 @@ class Relay:
             await send(body_message(b"", more=False))
 
     async def _refuse(self, scope: Scope, send: Send, status: int, message: str) -> None:
+        logger.warning("%s %s", status, message)
         dialect = self._dialects.for_path(scope["path"])
         await send_json(send, status, (dialect.error if dialect else openai_error)(status, message))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -16,13 +17,24 @@ from ..events import logger
 from .relay import Relay
 
 
+def _cut_queries(record: logging.LogRecord) -> bool:
+    """uvicorn logs a WebSocket's URL even with its access log off."""
+    if "WebSocket" in str(record.msg) and isinstance(record.args, tuple):
+        record.args = tuple(each.partition("?")[0] if isinstance(each, str) else each for each in record.args)
+    return True
+
+
 def _wrapped(app: App) -> App:
     if not logger.handlers:  # only our logger: httpx logs URLs, which can hold a key
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(levelname)-9s toolcall-passthrough: %(message)s"))
         logger.addHandler(handler)
         logger.propagate = False
-    logger.setLevel(setting("LOG_LEVEL").upper() or "INFO")
+    level = setting("LOG_LEVEL").upper() or "INFO"
+    if level not in logging.getLevelNamesMapping():
+        raise ValueError(f"{PREFIX}LOG_LEVEL: write debug, info, warning or error")
+    logger.setLevel(level)
+    logging.getLogger("uvicorn.error").addFilter(_cut_queries)
     return wrap_from_environment(app)
 
 
@@ -43,6 +55,7 @@ def serve(factory: Any, host: str, port: int, workers: int, metrics_port: int | 
     os.environ.update({PREFIX + name.upper(): str(value) for name, value in settings.items() if value is not None})
     with ExitStack() as stack:
         if metrics_port:
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # uvicorn raises it again, and the folder must go
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
             os.environ[PREFIX + "METRICS"] = "true"
         app = factory()

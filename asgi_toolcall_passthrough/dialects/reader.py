@@ -30,6 +30,10 @@ class ReplyReader:
         """The events of the last batch."""
         self.feed = self._feed_first
 
+    @property
+    def has_begun(self) -> bool:
+        return self.feed != self._feed_first
+
     def _feed_first(self, chunk: bytes) -> bool:
         # The first byte tells the format. Content-Type does not: Gemini's streamed array is `application/json` too.
         self._waiting += chunk

@@ -57,17 +57,15 @@ class Visit:
         self.our_blocks: set[int] = set()
         """Marks of the thinking blocks that we put into the request before the proxy saw it."""
         self.upstream_calls = 0
-        self.is_tapped = False
-        """An upstream call that we could edit was answered with 2xx."""
         self.missed_a_call = False
-        """Another one could not be edited, and that may be the one that counts."""
+        """An upstream call could not be edited, and it may be the one that counts."""
         self.is_closed = False
         self._read: dict[bytes, Filed] = {}
         self._histories: list[History] = []
 
     @property
     def needs_fallback(self) -> bool:
-        return self.missed_a_call or not self.is_tapped
+        return self.missed_a_call or not any(reply.has_begun for reply in self.replies)
 
     def report(self, kind: EventKind, count: int = 1, dialect: str = "", detail: str = "") -> None:
         self.counts[kind] += count

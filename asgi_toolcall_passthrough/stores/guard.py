@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sqlite3
+import threading
 import time
 from bisect import bisect
 from collections.abc import Callable, Sequence
@@ -19,10 +20,11 @@ from .base import Entry, Store, WouldBlock
 T = TypeVar("T")
 DEADLINE = 0.25
 _REST = 1.0
-"""Seconds for which a failing store is left alone."""
+"""Seconds between reads of a failing store."""
+_RETRY = 0.1
+"""Seconds between tries to write the backlog."""
 _BACKLOG_BYTES = 4 * 1024 * 1024
-_BACKLOG_ENTRIES = 200
-_FAILED = object()
+_BACKLOG_ENTRIES = 1000
 
 
 class GuardedStore:
@@ -32,53 +34,81 @@ class GuardedStore:
         self.store = store
         self._report = report
         self._pools: dict[int, ThreadPoolExecutor] = {}
-        self._resting_until: dict[str, float] = {}
-        """By operation, while it is failing: a full disk still reads."""
-        self._unwritten: list[Entry] = []
+        self._failing: set[str] = set()
+        """By operation: a full disk still reads."""
+        self._next_read = 0.0
+        self._backlog: list[Entry] = []
+        self._backlog_writer: threading.Thread | None = None
+        self._lock = threading.Lock()
 
     @property
     def is_failing(self) -> bool:
-        return bool(self._resting_until)
+        return bool(self._failing)
 
     async def read(self, keys: Sequence[bytes], *, blocking: bool) -> list[list[bytes]] | None:
         """None if the store did not answer."""
-        store = self.store
-        found = await self._call("read", lambda: store.read_nowait(keys), lambda: store.read(keys), blocking)
-        return None if found is _FAILED else found
-
-    async def write(self, entries: Sequence[Entry], *, blocking: bool) -> None:
-        """What cannot be written now goes along with a later write."""
-        store, batch = self.store, entries
-        if self._unwritten and time.monotonic() >= self._resting_until.get("write", 0):
-            batch, self._unwritten = [*self._unwritten, *entries], []
-        written = await self._call("write", lambda: store.write_nowait(batch), lambda: store.write(batch), blocking)
-        if written is _FAILED:
-            newest_first = [*self._unwritten, *batch][: -_BACKLOG_ENTRIES - 1 : -1]
-            fitting = bisect(list(accumulate(len(entry.value) for entry in newest_first)), _BACKLOG_BYTES)
-            self._unwritten = newest_first[:fitting][::-1]
-
-    async def _call(self, operation: str, now: Callable[[], T], slowly: Callable[[], T], blocking: bool) -> Any:
-        resting = self._resting_until
-        if operation in resting:
-            if time.monotonic() < resting[operation]:
-                return _FAILED
-            resting[operation] = time.monotonic() + _REST  # this call finds out; the others go on without
+        if "read" in self._failing:
+            if time.monotonic() < self._next_read:
+                return None
+            self._next_read = time.monotonic() + _REST  # this call finds out; the others go on without
         try:
             try:
-                result = now()
+                found = self.store.read_nowait(keys)
             except WouldBlock:
-                result = await self._in_thread(operation, slowly, blocking)
+                found = await self._in_thread(lambda: self.store.read(keys), blocking)
         except Exception as error:
-            self._fail(operation, error)
-            return _FAILED
-        if resting.pop(operation, 0):
-            if operation == "read" and "write" in resting:
-                resting["write"] = -1.0
-            if not resting:
-                logger.info("the store answers again")
-        return result
+            self._next_read = time.monotonic() + _REST
+            self._note_failure("read", error)
+            return None
+        self._note_success("read")
+        return found
 
-    async def _in_thread(self, operation: str, job: Callable[[], T], blocking: bool) -> T:
+    async def write(self, entries: Sequence[Entry], *, blocking: bool) -> None:
+        """While the store is failing, no request waits for a write: a thread keeps trying instead."""
+        if not self._failing:
+            try:
+                try:
+                    self.store.write_nowait(entries)
+                except WouldBlock:
+                    await self._in_thread(lambda: self.store.write(entries), blocking)
+                return
+            except Exception as error:
+                self._note_failure("write", error)
+        with self._lock:
+            self._backlog = _newest_that_fit([*self._backlog, *entries])
+            if not (self._backlog_writer and self._backlog_writer.is_alive()):
+                self._backlog_writer = threading.Thread(target=self._write_backlog, daemon=True)
+                self._backlog_writer.start()
+
+    def _write_backlog(self) -> None:
+        while True:
+            with self._lock:
+                entries, self._backlog = self._backlog, []
+                if not entries:
+                    self._backlog_writer = None
+                    return
+            start = time.monotonic()
+            try:
+                self.store.write(entries)
+            except Exception as error:
+                self._note_failure("write", error)
+                with self._lock:
+                    self._backlog = _newest_that_fit(entries + self._backlog)
+                time.sleep(_RETRY)
+                continue
+            if time.monotonic() - start < DEADLINE:
+                self._note_success("write")
+                self._probe_read()
+
+    def _probe_read(self) -> None:
+        """A worker that has no need to read would never find out that it can."""
+        with contextlib.suppress(Exception):
+            start = time.monotonic()
+            self.store.read([b"probe"])
+            if time.monotonic() - start < DEADLINE:
+                self._note_success("read")
+
+    async def _in_thread(self, job: Callable[[], T], blocking: bool) -> T:
         # Our own pool starts the job at once, so a busy event loop is not taken for a slow store.
         pool = self._pools.get(os.getpid())
         if pool is None:
@@ -93,18 +123,31 @@ class GuardedStore:
             raise TimeoutError
         return future.result()
 
-    def _fail(self, operation: str, error: Exception) -> None:
-        if not self._resting_until:
+    def _note_failure(self, operation: str, error: Exception) -> None:
+        is_news = not self._failing
+        self._failing.add(operation)
+        if is_news:
             cause = f"no answer in {DEADLINE} s" if isinstance(error, TimeoutError) else describe(error)
             cause = str(error) if isinstance(error, sqlite3.Error) else cause
             self._report(EventKind.STORE_FAULT, detail=f"{operation} failed ({cause}); using this process's cache")
-        for each in {operation, "write"}:
-            self._resting_until[each] = time.monotonic() + _REST
+
+    def _note_success(self, operation: str) -> None:
+        if operation in self._failing:
+            self._failing.discard(operation)
+            if not self._failing:
+                logger.info("the store answers again")
 
     def close(self) -> None:
         if pool := self._pools.pop(os.getpid(), None):
             pool.shutdown(wait=False)
+        self._backlog = []
         self.store.close()
+
+
+def _newest_that_fit(entries: list[Entry]) -> list[Entry]:
+    newest_first = entries[: -_BACKLOG_ENTRIES - 1 : -1]
+    fitting = bisect(list(accumulate(len(entry.value) for entry in newest_first)), _BACKLOG_BYTES)
+    return newest_first[:fitting][::-1]
 
 
 async def _wait(future: Future[Any]) -> None:

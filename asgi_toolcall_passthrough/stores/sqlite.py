@@ -48,6 +48,7 @@ class SQLiteStore(Store):
         self._lock = threading.Lock()
         # By process: a connection must be neither used nor closed after a fork.
         self._connections: dict[int, sqlite3.Connection] = {}
+        self._inode, self._next_check = 0, 0.0
         self._create_file()
 
     def _create_file(self) -> None:
@@ -91,11 +92,14 @@ class SQLiteStore(Store):
         if not self._lock.acquire(blocking=in_thread):
             raise WouldBlock
         try:
+            if time.monotonic() > self._next_check:
+                self._drop_if_replaced()
             database = self._connections.get(os.getpid())
             if database is None:
                 if not in_thread:
                     raise WouldBlock
                 database = self._connections[os.getpid()] = self._connect(timeout=0)
+                self._inode = self.path.stat().st_ino
             with database:
                 return job(database)
         except sqlite3.OperationalError as error:
@@ -104,6 +108,13 @@ class SQLiteStore(Store):
             raise
         finally:
             self._lock.release()
+
+    def _drop_if_replaced(self) -> None:
+        """If someone deletes the file, this worker must follow the others to the new one."""
+        self._next_check = time.monotonic() + 1
+        is_same = self.path.exists() and self.path.stat().st_ino == self._inode
+        if not is_same and (database := self._connections.pop(os.getpid(), None)):
+            database.close()
 
     def _insist(self, job: Callable[[sqlite3.Connection], T]) -> T:
         # Not SQLite's busy timeout: that would hold our lock, and does not cover the switch to WAL.

@@ -81,7 +81,6 @@ async def exchange(visit: Visit, call: Call[R]) -> R:
         visit.upstream_calls += 1
         status, response = await _send_until_settled(repair, call)
         if 200 <= status < 300:
-            visit.is_tapped = True
             recording = Recording(repair, call.coding(response))
             visit.replies += filter(None, [recording.reader])
             await call.watch(response, recording)

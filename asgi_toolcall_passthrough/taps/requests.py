@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from functools import wraps
+from io import BytesIO
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from ..ledger.recording import Recording
+from ..wire.codings import decompressed
 from .exchange import Call, Target, active_visit, exchange, record_whole, recorded, run_blocking
 
 
@@ -36,7 +38,15 @@ class _RequestsCall(Call[Any]):
         return response.status_code, response
 
     async def error_body(self, response: Any) -> bytes:
-        return bytes(response.content)
+        if not self._is_streamed:
+            return bytes(response.content)
+        from urllib3 import HTTPResponse
+
+        raw, coding = response.raw.read(), response.headers.get("content-encoding", "")
+        response.raw = HTTPResponse(
+            BytesIO(raw), {"content-encoding": coding}, preload_content=False, decode_content=False
+        )
+        return decompressed(raw, coding) if raw else bytes(response.content)  # a hook may have read it
 
     async def watch(self, response: Any, recording: Recording) -> None:
         if not self._is_streamed:
@@ -44,7 +54,7 @@ class _RequestsCall(Call[Any]):
             return
         iter_content = response.iter_content
 
-        # `content`, `json` and `iter_lines` all read through this.
+        # `content`, `json` and `iter_lines` all read through this. A proxy that reads `raw` gets the fallback.
         def tee(chunk_size: int | None = 1, decode_unicode: bool = False) -> Any:
             chunks = recorded(iter_content(chunk_size), recording)
             return self._library.utils.stream_decode_response_unicode(chunks, response) if decode_unicode else chunks
