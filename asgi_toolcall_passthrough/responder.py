@@ -1,6 +1,6 @@
 """Edges 1 and 4 of one request."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 
 from .asgi import (
     BODY,
@@ -165,7 +165,10 @@ class _Reply:
             return
         body = b"".join(self._held)
         if editor := self._editor:
-            edited = self._guarded(editor.document, body)
+            try:
+                edited = editor.document(body)
+            except Exception as error:
+                edited = self._stop_editing(error, body)
             await self._note_added(editor)
             if edited is not body:
                 body, start["headers"] = edited, for_body(start["headers"], edited)
@@ -186,12 +189,6 @@ class _Reply:
             await self._send(start)
             await self._send(body_message(b"".join(self._held), more=more))
             self._held = []
-
-    def _guarded(self, edit: Callable[[bytes], bytes], body: bytes) -> bytes:
-        try:
-            return edit(body)
-        except Exception as error:
-            return self._stop_editing(error, body)
 
     def _stop_editing(self, error: Exception, unsent: bytes) -> bytes:
         self._editor = None

@@ -1,4 +1,5 @@
 import logging
+import sys
 
 import pytest
 
@@ -16,7 +17,8 @@ def anyio_backend():
 def own_state_folder(tmp_path, monkeypatch):
     """The default store must not be the developer's own."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    monkeypatch.setenv("HOME", str(tmp_path))
+    if sys.platform != "linux":
+        monkeypatch.setenv("HOME", str(tmp_path))
 
 
 @pytest.fixture(autouse=True)

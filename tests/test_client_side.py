@@ -59,7 +59,8 @@ async def test_a_late_field_that_the_proxy_dropped_comes_before_the_finish():
 
 async def test_a_late_field_that_the_proxy_forwards_is_left_where_it_is():
     frames = stream(delta(tool_calls=[call(index=0)]), delta(tool_calls=[{"index": 0, "extra_content": google(1)}]))
-    assert (await Rig().post(chat(user(), stream=True), [b"".join(frames)])).content == b"".join(frames)
+    for chunks in (frames, [b"".join(frames)], [b"".join(frames[:2]), *frames[2:]]):
+        assert (await Rig().post(chat(user(), stream=True), chunks)).content == b"".join(frames)
 
 
 async def test_a_call_that_the_proxy_filtered_out_gives_its_field_to_no_other():
@@ -148,3 +149,12 @@ async def test_a_strict_proxys_own_refusal_reaches_the_client():
     strict_about_calls(rig, "against policy")
     await rig.post(chat(user()), completion(issued))
     assert (await rig.post(chat(user(), issued, result()))).json() == {"detail": "against policy"}
+
+
+async def test_a_call_that_we_gave_an_id_gets_all_of_its_turns_fields_back():
+    rig, issued = Rig(on_reply=stripped_reply), assistant(call("", extra_content=google(1)), reasoning_content="Hm.")
+    shown = (await rig.post(chat(user()), completion(issued))).json()["choices"][0]["message"]
+    rig.proxy.on_reply = None
+    assert (await rig.upstream(chat(user(), stripped(shown), result())))["messages"][1] == shown | {
+        "reasoning_content": "Hm."
+    }

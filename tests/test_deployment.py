@@ -157,11 +157,13 @@ def test_the_relay_runs_search_from_the_command_line(relay, servers):
         (["run", "nowhere:app"], {}, "nowhere"),
         (["run", "os:getcwd"], {}, "app must be"),
         (["purge", "--store", "memory://"], {}, "in memory"),
-        (["purge", "--store", "sqlite:///~/typo.db"], {}, "no store at"),
+        (["purge", "--store", "sqlite:///typo.db"], {}, "no store at"),
     ],
 )
-def test_a_bad_setting_stops_the_command_and_names_itself(words, environment, cause):
-    done = subprocess.run([*COMMAND, *words], env=os.environ | environment, capture_output=True, text=True, timeout=30)
+def test_a_bad_setting_stops_the_command_and_names_itself(words, environment, cause, tmp_path):
+    done = subprocess.run(
+        [*COMMAND, *words], env=os.environ | environment, cwd=tmp_path, capture_output=True, text=True, timeout=30
+    )
     assert (done.returncode, cause in done.stderr, "Traceback" in done.stderr) == (2, True, False)
 
 

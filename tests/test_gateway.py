@@ -442,3 +442,18 @@ def test_responses_max_tool_calls_bounds_native_searches(gpt):
         search("one", "two"), Say("Done."), declares=[{"type": "web_search"}], request={"max_tool_calls": 1}
     ).ask()
     assert gpt.index.queries == ["one"]
+
+
+def test_when_a_script_runs_twice_each_worker_puts_back_the_newest_rounds(claude):
+    def run(name):
+        return [search(name), Say("Done."), Say("Second."), Say("Third.")]
+
+    claude.start(*run("first"), *run("again"))
+    workers = [wrap(claude.proxy, store=claude.store, **claude.options) for _ in range(2)]
+    for order in [(0, 0, 0), (1, 1, 0)]:
+        client = MessagesClient(claude.front.url, claude.streamed)
+        for claude.front.app in (workers[each] for each in order):
+            client.ask()
+            client.history[-1] = {"role": "assistant", "content": client.history[-1]["content"][-1].text}
+            client.history.append({"role": "user", "content": "Go on. " * 30})
+    assert "Fact about again." in claude.results[0]

@@ -240,3 +240,18 @@ async def test_every_random_id_of_eight_characters_survives_a_trim():
     ]:
         await issue(rig, [user()], call_id, call_id)
         assert await found(rig, [user("trimmed")], call(call_id)) == google(call_id)
+
+
+@pytest.mark.parametrize("seed", range(10))
+async def test_a_warm_worker_sends_what_a_cold_one_does_for_twins_under_two_system_prompts(seed):
+    rng, store = random.Random(seed), MemoryStore()
+    warm, histories = Rig(store=store), {name: [system(name), user("go " * 50)] for name in "ab"}
+    for number in range(16):
+        history = histories[rng.choice("ab")]
+        request = chat(*history, model=rng.choice(["gemini"] * 4 + ["other"]))
+        expected = await Rig(store=store).upstream(request)
+        assert (
+            await warm.upstream(request, completion(assistant(call("call_0", extra_content=google(number)))))
+            == expected
+        )
+        history += [assistant(call("call_0")), result()]

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, ClassVar, TypeVar
@@ -67,7 +67,7 @@ class Merger(ABC):
         """The turns that have ended, by choice. With `unfinished`, the others too."""
 
 
-def decoded(payloads: Sequence[bytes], shape: msgspec.json.Decoder[T]) -> list[T]:
+def decoded(payloads: Iterable[bytes], shape: msgspec.json.Decoder[T]) -> list[T]:
     """The payloads that fit the shape. Streams also hold comments, `[DONE]` and events of no concern to us."""
     values: list[T] = []
     decode = shape.decode

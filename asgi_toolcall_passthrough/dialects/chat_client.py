@@ -18,6 +18,8 @@ from .reader import ReplyReader
 from .turns import Call, Field, Turn
 
 _HAS_CALLS = re.compile(rb'tool_calls"\s*:\s*\[').search
+_EARLY_CALLS = 128
+"""Later calls get their fields before the finish: a look at the vendor's reply costs more the longer it is."""
 _SSE_OPENINGS = (b"data:", b":", b"event", b"id:", b"retry", BOM)
 
 
@@ -44,6 +46,7 @@ class _Message:
     shown: list[_Shown] = field(default_factory=list)
     ids: set[str] = field(default_factory=set)
     indices: set[int] = field(default_factory=set)
+    next_index: int = 0
     finished: bool = False
 
 
@@ -60,7 +63,7 @@ class ClientEditor:
         self._upstream = upstream
         self._messages: dict[int, _Message] = {}
         self._envelope = self._run = b""
-        self._issued: list[_Issued] | None = None
+        self._issued: dict[object, list[_Issued]] | None = None
 
     def document(self, body: bytes) -> bytes:
         return self._edit(body)[1] if _HAS_CALLS(body) and not self._is_vendors_own(body) else body
@@ -68,7 +71,7 @@ class ClientEditor:
     def _is_vendors_own(self, body: bytes) -> bool:
         """Then it has lost nothing, and only its ids can need repair."""
         for reader in self._upstream:
-            if body in reader.latest and reader.given:
+            if reader.given and reader.has_sent(body):
                 return all(
                     len({call.id for call in turn.calls} - {""}) == len(turn.calls) for turn in reader.given.values()
                 )
@@ -154,7 +157,8 @@ class ClientEditor:
             shown = self._show(message, call, delta)
             edits = {"id": shown.new_id} if shown.new_id else {}
             # A proxy that forwards the vendor's own frames will forward a late signature too.
-            if whole or choice.finish_reason or not any(payload in reader.latest for reader in self._upstream):
+            is_due = whole or (call.position < _EARLY_CALLS and not any(r.has_sent(payload) for r in self._upstream))
+            if is_due or choice.finish_reason:
                 edits |= self._give(message, call, complete=whole or call.has_whole_arguments())
         if not whole and delta.get("index") != shown.index:
             edits["index"] = shown.index
@@ -163,10 +167,11 @@ class ClientEditor:
     def _show(self, message: _Message, call: StreamedCall, delta: Object) -> _Shown:
         index = delta.get("index")
         if not isinstance(index, int) or index in message.indices:
-            index = max(message.indices, default=-1) + 1
+            index = message.next_index
         usable = call.id and call.id not in message.ids
         message.shown.append(_Shown(index, "" if usable else f"call_{secrets.token_hex(12)}"))
         message.indices.add(index)
+        message.next_index = max(message.next_index, index + 1)
         message.ids.add(call.id)
         return message.shown[-1]
 
@@ -203,22 +208,24 @@ class ClientEditor:
         """The fields of the vendor's call that this one is, if that is sure."""
         if self._issued is None:
             self._issued = self._read_upstream()
-        pool = [each for each in self._issued if each.call.name == streamed.name]
-        if not any(each.fields for each in pool):
+        issued = self._issued
+        if not issued:
             return []
-        call, alone = streamed.call(), len(pool) == 1
-        if call.id and strength(call) is Strength.UNIQUE and any(each.call.id == call.id for each in pool):
-            pool = [each for each in pool if each.call.id == call.id]
+        call = streamed.call()
+        named, same_id = issued.get(call.name, []), issued.get((call.name, call.id), [])
+        if same_id and strength(call) is Strength.UNIQUE:
+            pool = same_id
         elif complete:
-            pool = [each for each in pool if each.call.arguments == call.arguments]
-        elif not alone:
-            pool = [each for each in pool if each.call.id == call.id and each.position == streamed.position]
+            pool = issued.get((call.name, call.arguments), [])
+        else:
+            pool = named if len(named) == 1 else [each for each in same_id if each.position == streamed.position]
         pool = [each for each in pool if each.choice == choice] or pool
         pool = [each for each in pool if each.position == streamed.position] or pool
         return pool[-1].fields if pool else []
 
-    def _read_upstream(self) -> list[_Issued]:
-        issued = []
+    def _read_upstream(self) -> dict[object, list[_Issued]]:
+        """The vendor's calls by name, by name and id, and by name and arguments. Empty if none has a field."""
+        issued: list[_Issued] = []
         for reader in self._upstream:
             for choice, turn in reader.turns_so_far().items():
                 calls = [_Issued(choice, position, call, []) for position, call in enumerate(turn.calls)]
@@ -227,4 +234,8 @@ class ClientEditor:
                     if ours and ours.call is not None:
                         calls[ours.call].fields.append(ours)
                 issued += calls
-        return issued
+        index: dict[object, list[_Issued]] = {}
+        for one in issued if any(one.fields for one in issued) else ():
+            for key in (one.call.name, (one.call.name, one.call.id), (one.call.name, one.call.arguments)):
+                index.setdefault(key, []).append(one)
+        return index

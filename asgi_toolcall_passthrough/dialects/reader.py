@@ -26,7 +26,7 @@ class ReplyReader:
         self._bytes_tried = 0
         self._closed = False
         self.given: dict[int, Turn] = {}
-        self.latest: list[bytes] = []
+        self._latest: list[bytes] = []
         """The events of the last batch."""
         self.feed = self._feed_first
 
@@ -79,16 +79,16 @@ class ReplyReader:
         return self._merger.ended
 
     def _merge_document(self) -> None:
-        self.latest = [bytes(self._waiting)]
-        self._merger.add(self.latest)
+        self._latest = [bytes(self._waiting)]
+        self._merger.add(self._latest)
         if self._merger.ended or self._merger.turns(unfinished=True):
             self._merger.ended = self._closed = True
             self._waiting.clear()
 
     def _catch_up(self) -> None:
         if self._waiting:
-            self.latest = sse.payloads(bytes(self._waiting))
-            self._merger.add(self.latest)
+            self._latest = sse.payloads(bytes(self._waiting))
+            self._merger.add(self._latest)
             self._waiting.clear()
 
     def close(self) -> None:
@@ -112,6 +112,12 @@ class ReplyReader:
         }
         given |= new
         return list(new.values())
+
+    def has_sent(self, payload: bytes) -> bool:
+        """Whether this is one of the vendor's last events, byte for byte."""
+        if payload not in self._latest and self.feed == self._feed_events:
+            self._catch_up()
+        return payload in self._latest
 
     def turns_so_far(self) -> dict[int, Turn]:
         if self.feed == self._feed_events:

@@ -10,6 +10,7 @@ from .inspect import strings
 
 # Gateways between us and the vendor have been seen to turn its 400 into the last three.
 STATUSES = frozenset({400, 404, 413, 422, 424, 429, 500})
+CAN_BE_OUR_DOING = frozenset({400, 413, 422})
 
 
 class Fault(Enum):

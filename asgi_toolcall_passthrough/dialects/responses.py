@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import Any, ClassVar
 
 from msgspec import Raw, Struct, field
@@ -40,6 +41,7 @@ class _Event(_Response, gc=False):
     response: _Response | None = None
 
 
+_IS_DELTA = re.compile(rb'\{\s*"type":\s*"[\w.]+\.delta"').match  # saves parsing most frames
 _EVENT = decoder(_Event)
 
 
@@ -78,7 +80,7 @@ class _ResponsesMerger(Merger):
         self._final_reasoning: list[Object] | None = None
 
     def add(self, payloads: Sequence[bytes]) -> None:
-        for event in decoded([each for each in payloads if each.find(b'.delta"', 0, 64) < 0], _EVENT):
+        for event in decoded(filterfalse(_IS_DELTA, payloads), _EVENT):
             if event.type == "response.output_item.done" and event.item:
                 self._keep(len(self._items) if event.output_index is None else event.output_index, event.item)
             elif event.type in ENDINGS or event.output is not None:

@@ -58,6 +58,11 @@ class Turn(Struct, frozen=True, gc=False):
     """A digest of its text. Empty if it has calls, since proxies drop the text beside them."""
     fields: tuple[Field, ...]
 
+    @property
+    def content(self) -> object:
+        """What it says, whatever its ids."""
+        return tuple([(call.name, call.arguments) for call in self.calls]) or self.text
+
 
 class Text:
     """A digest of text that arrives in pieces. Clients trim and rejoin text, so white space does not count."""

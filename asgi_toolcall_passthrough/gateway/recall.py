@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -25,6 +26,13 @@ _Rounds = tuple[list[Any], list[Any], list[Any]]
 """History entries, the results that they still lack, and the parts of the last one."""
 
 
+class _Found(NamedTuple):
+    record: Record | None
+    until: float
+    system: bytes
+    size: int
+
+
 def read_turns(dialect: Dialect, entries: Sequence[Object], *, joined: bool = False) -> list[Turn]:
     read = [dialect.read_entry(Raw(encode(entry))) for entry in entries]
     groups = [parts for role, parts in read if role is Role.ASSISTANT]
@@ -40,6 +48,7 @@ class Recall:
         self._visit, self._history, self._shape = visit, history, shape
         self.our_blocks: set[int] = set()
         self.has_put_back = False
+        self._last_stamp = 0
 
     async def remember(
         self, shown: list[Object], hidden: list[Object], last: list[Object], pending: list[Object], ids: Any
@@ -53,7 +62,9 @@ class Recall:
         rounds: Object = {"hidden": hidden, "last": last if hidden or pending else [], "pending": pending}
         rounds |= {"showed_thinking": bool(chain_marks(turn.fields)), "last_id": ids and ids[1]}
         turn = replace(turn, fields=(Field("rounds", rounds),))
-        record, keys = visit.filing(Kind.ROUNDS, turn, history.setting, _ANYWHERE, history.dialect)
+        record, keys = visit.filing(
+            Kind.ROUNDS, turn, history.setting, _ANYWHERE, history.dialect, parent=self._last_stamp
+        )
         if ids:
             conversation = getattr(history.document.view, "conversation", None)
             keys += [self._key_of(name) for name in (ids[0], conversation) if name]
@@ -95,23 +106,34 @@ class Recall:
         return entries if changed else None
 
     async def _records(self) -> list[Record | None]:
+        """For each turn, the record of what was hidden behind it, if anything was."""
         history, now = self._history, time.monotonic()
         stale = [
             placed
             for placed in history.turns
             if not (known := placed.rounds)
-            or known[0] < now
-            or known[1] != history.system
+            or known.until < now
+            or known.system != history.system
             or placed is history.turns[-1]
         ]
-        for placed, (rows, until) in zip(stale, await self._visit.look_up(history, stale, blocking=False), strict=True):
+        await self._look_up(stale, afresh=False)
+        # As in the planner: a record that does not follow the one before it means that our cache is behind.
+        found, new = [placed for placed in history.turns if placed.rounds.record], set(stale)
+        if any(b in new and b.rounds.record.parent != a.rounds.record.stamp for a, b in pairwise(found)):
+            await self._look_up(history.turns, afresh=True)
+        records = [placed.rounds.record for placed in history.turns]
+        self._last_stamp = next((record.stamp for record in reversed(records) if record), 0)
+        return [record if record and record.fields[0].value["last"] else None for record in records]
+
+    async def _look_up(self, turns: Sequence[Placed], *, afresh: bool) -> None:
+        history = self._history
+        found = await self._visit.look_up(history, turns, Kind.ROUNDS, afresh=afresh, blocking=False)
+        for placed, (rows, until) in zip(turns, found, strict=True):
             record = choose(rows, Kind.ROUNDS, placed.turn, history.setting_of(placed), lambda _: True).record
-            rounds = record.fields[0].value if record and record.dialect == history.dialect.name else {}
-            record = record if rounds.get("hidden") or rounds.get("pending") else None
-            if record and not placed.rounds:
-                history.weigh(2 * len(encode(record.fields)))
-            placed.rounds = until, history.system, record
-        return [placed.rounds[2] for placed in history.turns]
+            record = record if record and record.dialect == history.dialect.name else None
+            size = 2 * len(encode(record)) if record else 0
+            history.weigh(size - (placed.rounds.size if placed.rounds else 0))
+            placed.rounds = _Found(record, until, history.system, size)
 
     def _put_back(self, placed: Placed, echo: list[Object], rounds: Object) -> _Rounds | None:
         shape, dialect = self._shape, self._history.dialect

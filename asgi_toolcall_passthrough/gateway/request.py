@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
+from ..dialects.rejections import CAN_BE_OUR_DOING
 from ..ledger.history import History
 from ..ledger.visit import Visit
 from ..wire.values import REMOVE, UNREADABLE, Object, decoder, elements, members, parse, splice, view
@@ -106,7 +107,7 @@ class LoopRequest:
 
     async def amend(self, status: int, read_error: Callable[[], Object]) -> bool:
         """After the first round: whether it was refused for something of ours, and can be sent again."""
-        if status not in (400, 413, 422):
+        if status not in CAN_BE_OUR_DOING:
             return False
         if self.recall.has_put_back:  # the client cannot trim what it cannot see, and the context may be full
             await self._set_history(with_hidden=False)

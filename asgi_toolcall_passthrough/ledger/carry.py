@@ -7,10 +7,6 @@ from ..dialects.turns import Field, Turn
 from .scan import Placed
 
 
-def _content(turn: Turn) -> object:
-    return tuple((call.name, call.arguments) for call in turn.calls) or turn.text
-
-
 class Carrier:
     def __init__(self, client: Sequence[Placed], upstream: Sequence[Placed], dialect: Dialect) -> None:
         self._dialect = dialect
@@ -18,11 +14,10 @@ class Carrier:
         self._upstream: dict[object, list[Turn]] = {}
         for turns, groups in ((client, self._client), (upstream, self._upstream)):
             for placed in turns:
-                groups.setdefault(_content(placed.turn), []).append(placed.turn)
+                groups.setdefault(placed.turn.content, []).append(placed.turn)
 
     def fields_for(self, turn: Turn) -> list[Field]:
-        content = _content(turn)
-        echoes, alike = self._client.get(content, []), self._upstream[content]
+        echoes, alike = self._client.get(turn.content, []), self._upstream[turn.content]
         if len(echoes) != len(alike):
             # The proxy added or dropped turns like this one, so only ids can tell which is which.
             echoes, alike = ([each for each in turns if each.calls == turn.calls] for turns in (echoes, alike))

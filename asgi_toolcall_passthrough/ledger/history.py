@@ -17,6 +17,8 @@ from ..wire.document import Document, Patches, Span
 from ..wire.values import elements, mask
 from .cache import Cache
 from .identity import Setting
+from .plan import Plan
+from .records import Kind
 from .scan import TURN_BYTES, Placed, Scan, digest, read_entry
 
 _UNSETTLED = 12
@@ -33,7 +35,7 @@ class _Kept(Struct, eq=False):
     length: int
     digest: bytes
     continues: str
-    plans: list[Any]
+    plans: dict[Kind, Plan]
     size: int = 0
 
 
@@ -42,7 +44,7 @@ class History:
         """Raises one of `UNREADABLE` if the body is not a request of this dialect."""
         self.dialect, self._tenant, self._cache = dialect, tenant, cache
         self._seed = int.from_bytes(tenant[:8])
-        self.plans: list[Any] = [None, None]
+        self.plans: dict[Kind, Plan] = {}
         """What was last decided for this conversation, at edge 2 and at edge 1."""
         try:
             self._read(dialect.open(body, body))
@@ -96,8 +98,8 @@ class History:
         """Keep the scan for the next request, with what has been decided for it."""
         if not (kept := self._kept):
             return
-        kept.plans = self.plans
-        kept.size = TURN_BYTES + kept.scan.size + sum([plan.size for plan in self.plans if plan])
+        kept.plans = self.plans.copy()
+        kept.size = TURN_BYTES + kept.scan.size + sum([plan.size for plan in self.plans.values()])
         level = (kept.length - kept.lead_in).bit_length() - 1
         key, outgrown = self._key(level), None
         if self._resumed:
@@ -174,7 +176,7 @@ class History:
         if settled and scan.turns and (start := self.offset) is not None:
             length, lead_in = spans[settled - 1][1], self._anchor - start
             if length - lead_in >= 1 << _SMALLEST_LEVEL:
-                self._kept = _Kept(scan, lead_in, length, self._digest(start, length), self._continues, self.plans)
+                self._kept = _Kept(scan, lead_in, length, self._digest(start, length), self._continues, {})
         if settled < len(entries):
             scan = _copy(scan)
             scan.take(dialect, entries[settled:], read[settled:], spans[settled:])

@@ -78,13 +78,14 @@ def id_rows(tenant: bytes, calls: Sequence[Call]) -> list[Row]:
     return rows
 
 
+def exact_key(tenant: bytes, turn: Turn, setting: Setting) -> bytes:
+    return _key(tenant, "content", turn.content, *setting)
+
+
 def content_rows(tenant: bytes, turn: Turn, setting: Setting) -> list[Row]:
     """With the system prompt and without, since clients put the time in it."""
-    content = [(call.name, call.arguments) for call in turn.calls] or turn.text
-    return [
-        Row(_key(tenant, "content", content, *setting), Strength.POSITIONAL),
-        Row(_key(tenant, "content", content, setting.conversation), Strength.POSITIONAL),
-    ]
+    loose_key = _key(tenant, "content", turn.content, setting.conversation)
+    return [Row(exact_key(tenant, turn, setting), Strength.POSITIONAL), Row(loose_key, Strength.POSITIONAL)]
 
 
 def reply_key(tenant: bytes, reply_id: str) -> bytes:

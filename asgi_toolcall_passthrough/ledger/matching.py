@@ -36,7 +36,7 @@ def choose(rows: Candidates, kind: Kind, turn: Turn, setting: Setting, is_own: C
         is_tie = len(filed) >= VALUES_PER_KEY or any(record.setting != newest.setting for record in records)
         if is_tie and newest.setting != setting:
             match = match if match.record else Match(tie=True)
-        elif is_own(newest) or strength is Strength.UNIQUE:
+        elif is_own(newest) or strength is Strength.UNIQUE or newest.setting == setting:
             return Match(newest, strength)
         elif not match.record:
             match = Match(newest, strength)  # another vendor's, unless a later row has this one's
@@ -49,8 +49,8 @@ def _narrow(records: list[Record], turn: Turn, setting: Setting, is_own: Callabl
     preferences: list[Callable[[Record], bool]] = [
         lambda record: bool(values) and any(f.value in values or echoed & tokens(f) for f in record.fields),
         lambda record: record.setting.conversation == setting.conversation,
-        is_own,
         lambda record: record.setting == setting,
+        is_own,
         lambda record: record.calls == turn.calls,
     ]
     for is_preferred in preferences:

@@ -1,6 +1,7 @@
 """Decide, turn by turn, what a request should hold."""
 
 import time
+from collections.abc import Sequence
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from ..events import EventKind
 from ..wire.values import encode
 from .carry import Carrier
 from .history import History
-from .identity import Origin
+from .identity import Origin, exact_key
 from .matching import NO_MATCH, Candidates, choose
 from .plan import NO_MARKS, Plan, Step, subject_of
 from .records import Kind, Record
@@ -34,7 +35,7 @@ class Planner:
     async def plan(self, *, blocking: bool) -> Plan:
         history, now = self._history, time.monotonic()
         turns, system = history.turns, history.system
-        kept: Plan | None = history.plans[self._kind]
+        kept = history.plans.get(self._kind)
         if kept is None or kept.context != self._context:
             kept = Plan()
         # The last turn is always decided anew: a retry may have given it a newer record.
@@ -44,14 +45,26 @@ class Planner:
         else:
             usable = [s if s.until >= now and s.system in (None, system) else None for s in kept.steps]
             start, steps = Plan(), [*(usable + steps)[:-1], None]
-        plan, agrees = await self._extend(start.copy(), steps, afresh=False, blocking=blocking)
-        # Under another system prompt, only a new record that follows ours shows that it is the same conversation.
-        agrees &= start.system in (None, system) or bool(plan.steps[len(start.steps)].stamp)
+        # Decisions made under another system prompt hold if the new turn's record follows them, and none of their
+        # turns has a record under this prompt. Otherwise they are those of another conversation with the same words.
+        rivals = [] if start.system in (None, system) else self._keys_under_this_prompt(start)
+        plan = start.copy()
+        plan.system = start.system and system
+        plan, agrees = await self._extend(plan, steps, also=rivals, blocking=blocking)
+        if rivals and (any(map(self._visit.has_records, rivals)) or not plan.steps[len(start.steps)].stamp):
+            agrees = False
         if not agrees:
             plan, _ = await self._extend(Plan(), [None] * len(turns), afresh=True, blocking=blocking)
         return self._without_gaps(plan) if plan.adds_thinking else plan
 
-    async def _extend(self, plan: Plan, steps: list[Step | None], *, afresh: bool, blocking: bool) -> tuple[Plan, bool]:
+    def _keys_under_this_prompt(self, plan: Plan) -> list[bytes]:
+        history, tenant = self._history, self._visit.tenant
+        pairs = zip(history.turns, plan.steps, strict=False)
+        return [exact_key(tenant, placed.turn, history.setting_of(placed)) for placed, step in pairs if step.system]
+
+    async def _extend(
+        self, plan: Plan, steps: list[Step | None], *, also: Sequence[bytes] = (), afresh: bool = False, blocking: bool
+    ) -> tuple[Plan, bool]:
         """Add the remaining turns, deciding those that have no step.
 
         Also tells whether the workers that recorded them knew no more about the earlier turns than our cache does.
@@ -59,7 +72,9 @@ class Planner:
         history, agrees = self._history, True
         turns = history.turns[len(plan.steps) :]
         undecided = [placed for placed, step in zip(turns, steps, strict=True) if step is None]
-        found = iter(await self._visit.look_up(history, undecided, afresh=afresh, blocking=blocking))
+        found = iter(
+            await self._visit.look_up(history, undecided, self._kind, also=also, afresh=afresh, blocking=blocking)
+        )
         plan.context, settled = self._context, None
         for placed, step in zip(turns, steps, strict=True):
             if len(plan.steps) == history.settled:
@@ -85,7 +100,7 @@ class Planner:
             return self.write(placed, step) if turn.fields else step
         setting = self._history.setting_of(placed)
         match = choose(rows, self._kind, turn, setting, self._is_own) if self._kind in kinds else NO_MATCH
-        if rows and rows[0][0] is not Strength.UNIQUE:
+        if rows and (match.strength if is_upstream else rows[0][0]) is not Strength.UNIQUE:
             step.system = self._history.system
         if record := match.record:
             self._follow(step, placed, record, certain=match.strength is not Strength.POSITIONAL)

@@ -18,7 +18,6 @@ from .recovery import Case, prescribe
 from .visit import Visit
 
 _MAX_REMEDIES = 2
-_CAN_BE_OUR_DOING = frozenset({400, 413, 422})
 _NO_PLAN = Plan()
 
 
@@ -103,7 +102,7 @@ class Repair:
         return is_signature or any(step.stamp or step.other_origin for step in self._planned.steps)
 
     def _revert(self, status: int) -> bool:
-        if status not in _CAN_BE_OUR_DOING or self._original_was_sent or not self.has_restored:
+        if status not in rejections.CAN_BE_OUR_DOING or self._original_was_sent or not self.has_restored:
             return False
         self._reverted = self._original_was_sent = True
         self._remedied.clear()
@@ -183,7 +182,8 @@ class Repair:
             more = {"subject": subject_of(step.unremedied), "thinking_off": step.thinking_off}
             setting = history.setting_of(placed)
             filings.append(self.visit.filing(Kind.REMEDY, turn, setting, self.origin, history.dialect, **more))
-        history.plans[self._kind] = None
+        history.plans.pop(self._kind, None)
+        self.visit.history_changed(history)
         await self.visit.file(filings, blocking=blocking)
 
     async def record(self, turns: Sequence[Turn], *, kind: Kind | None = None, blocking: bool) -> None:

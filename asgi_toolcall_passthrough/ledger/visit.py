@@ -96,12 +96,17 @@ class Visit:
     def history(self, dialect: Dialect, body: bytes) -> History | None:
         client = self.client
         if client and client.dialect is dialect and client.document.body == body:
+            self.history_changed(client)  # a proxy can start its reply before it calls upstream
             return client
         try:
             self._histories.append(History(dialect, body, self.tenant, self.ledger.cache))
         except UNREADABLE:
             return None
         return self._histories[-1]
+
+    def history_changed(self, history: History) -> None:
+        if history not in self._histories:
+            self._histories.append(history)
 
     def keep_histories(self) -> None:
         """Once they are planned, and before the reply ends: the next request may come at once."""
@@ -112,35 +117,52 @@ class Visit:
             self.report_fault(error, "caching")
 
     async def look_up(
-        self, history: History, turns: Sequence[Placed], *, afresh: bool = False, blocking: bool
+        self,
+        history: History,
+        turns: Sequence[Placed],
+        kind: Kind,
+        *,
+        also: Sequence[bytes] = (),
+        afresh: bool = False,
+        blocking: bool,
     ) -> list[tuple[Candidates, float]]:
-        """What is filed under each turn's keys, and until when that can be trusted. At most one read."""
-        now = time.monotonic()
-        found = self._read
-        plans = [self._plan(history, placed, now, afresh) for placed in turns]
-        if unread := list({row.key: None for plan in plans for row, filed in plan if not (filed or row.key in found)}):
+        """What is filed under each turn's keys, and until when that can be trusted.
+
+        At most one read, which takes the keys in `also` along for `has_records`.
+        """
+        now, found = time.monotonic(), self._read
+        by_turn = [self._rows(history, placed, kind, now, afresh) for placed in turns]
+        keys = [*(row.key for rows in by_turn for row, cached in rows if not cached), *also]
+        if unread := list({key: None for key in keys if key not in found}):
             found |= await self.ledger.shelf.read(unread, blocking=blocking)
         results: list[tuple[Candidates, float]] = []
-        for plan in plans:
-            rows = [(row.strength, filed or found[row.key]) for row, filed in plan]
-            hits = [(strength, filed) for strength, filed in rows if filed.records]
-            until = min([filed.trusted_until for _, filed in hits or rows])
+        for rows in by_turn:
+            answers = [(row.strength, cached or found[row.key]) for row, cached in rows]
+            hits = [(strength, filed) for strength, filed in answers if filed.records]
+            until = min([filed.trusted_until for _, filed in hits or answers])
             results.append(([(strength, filed.records) for strength, filed in hits], until))
         return results
 
-    def _plan(self, history: History, placed: Placed, now: float, afresh: bool) -> list[tuple[Row, Filed | None]]:
+    def has_records(self, key: bytes) -> bool:
+        return bool(self._read[key].records)
+
+    def _rows(
+        self, history: History, placed: Placed, kind: Kind, now: float, afresh: bool
+    ) -> list[tuple[Row, Filed | None]]:
         """A turn's rows, with the cached answer for each one where another worker cannot have a better one."""
-        cached = self.ledger.shelf.cached
+        cached, setting = self.ledger.shelf.cached, history.setting_of(placed)
         if placed.id_rows is None:
             placed.id_rows = id_rows(self.tenant, placed.turn.calls)
-        if placed.id_rows and not afresh:
-            row = placed.id_rows[0]
-            filed = cached(row.key)
-            if filed and filed.records and filed.trusted_until > now:
-                same_conversation = filed.records[0].setting == history.setting_of(placed)
-                if same_conversation or (row.strength is Strength.UNIQUE and len(filed.records) == 1):
-                    return [(row, filed)]
-        rows = [*placed.id_rows, *content_rows(self.tenant, placed.turn, history.setting_of(placed))]
+        if placed.id_rows and not afresh and (filed := cached((row := placed.id_rows[0]).key)):
+            # A record from edge 3 also tells edge 1 that there is nothing more to find.
+            settling = (kind, Kind.ISSUED) if kind is Kind.SHOWN else (kind,)
+            records = [record for record in filed.records if record.kind in settling]
+            is_sure = records and (
+                records[0].setting == setting or (row.strength is Strength.UNIQUE and not records[1:])
+            )
+            if is_sure and filed.trusted_until > now:
+                return [(row, filed)]
+        rows = [*placed.id_rows, *content_rows(self.tenant, placed.turn, setting)]
         if afresh or placed is history.turns[-1]:
             return [(row, None) for row in rows]
         misses = [(row, cached(row.key)) for row in rows]
