@@ -1,5 +1,6 @@
 """The middleware as an ASGI citizen."""
 
+import contextlib
 import gzip
 import json
 import subprocess
@@ -295,3 +296,42 @@ async def test_a_plain_function_and_a_legacy_app_can_be_wrapped():
         lambda scope: lambda receive, send: vendor(scope, receive, send),
     ):
         assert await Conversation(http_for(wrap(app))).run()
+
+
+@pytest.mark.parametrize("how", ["send raises", "cancelled"])
+@pytest.mark.parametrize("after", range(1, 7))
+async def test_a_hang_up_at_any_point_closes_the_upstream_and_leaves_no_context(how, after):
+    frames, closed, sent = stream(delta(content="a"), delta(tool_calls=[call(extra_content=google(1))])), [], []
+
+    class Upstream(httpx.AsyncByteStream):
+        def __aiter__(self):
+            return self
+
+        async def __anext__(self):
+            if not frames:
+                raise StopAsyncIteration
+            return frames.pop(0)
+
+        async def aclose(self):
+            closed.append(True)
+
+    async def send(message):
+        sent.append(message)
+        if len(sent) == after:
+            if how == "send raises":
+                raise OSError
+            scope.cancel()
+            await anyio.lowlevel.checkpoint()
+
+    proxy, events = Forwarder(httpx.MockTransport(lambda _: httpx.Response(200, stream=Upstream()))), []
+    with contextlib.suppress(OSError), anyio.CancelScope() as scope:
+        await wrap(proxy, on_event=events.append)(http_scope(), receiver(chat(user(), stream=True)), send)
+    assert (len(sent), closed) == (after, [True])
+    before, frames[:] = len(events), stream(delta(tool_calls=[call(extra_content=google(2))]))
+    await proxy.http.post(f"https://vendor.test{CHAT}", json=chat(user()))
+    assert len(events) == before
+
+
+async def test_a_vendor_that_stops_mid_frame_has_its_bytes_passed_on():
+    chunks = [*sse(delta(content="a")), b'data: {"choices":[{"delta":{"tool_calls":[{"extra_con']
+    assert (await Rig().post(chat(user(), stream=True), chunks)).content == b"".join(chunks)

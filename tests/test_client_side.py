@@ -2,9 +2,11 @@
 
 import json
 
+import httpx
 import pytest
 
 from .support import (
+    CHAT,
     Rig,
     assistant,
     body_of,
@@ -14,6 +16,7 @@ from .support import (
     delta,
     events_of,
     google,
+    http_for,
     long_id,
     receiver,
     result,
@@ -158,3 +161,19 @@ async def test_a_call_that_we_gave_an_id_gets_all_of_its_turns_fields_back():
     assert (await rig.upstream(chat(user(), stripped(shown), result())))["messages"][1] == shown | {
         "reasoning_content": "Hm."
     }
+
+
+async def test_a_like_call_of_another_conversation_in_this_context_gives_the_client_nothing():
+    def vendor(request):
+        return httpx.Response(200, json=completion(assistant(call("call_0", extra_content=google(request.content)))))
+
+    upstream, request = httpx.AsyncClient(transport=httpx.MockTransport(vendor)), json.dumps(chat(user())).encode()
+
+    async def proxy(scope, receive, send):
+        own = await upstream.post(f"https://vendor.test{CHAT}", content=await body_of(receive))
+        await upstream.post(f"https://vendor.test{CHAT}", json=chat(user("Someone else's")))
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
+        await send({"type": "http.response.body", "body": stripped_reply(own.content)})
+
+    response = await http_for(wrap(proxy)).post(CHAT, content=request)
+    assert response.json() == completion(assistant(call("call_0", extra_content=google(request))))

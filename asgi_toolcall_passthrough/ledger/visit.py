@@ -61,11 +61,21 @@ class Visit:
         """An upstream call could not be edited, and it may be the one that counts."""
         self.is_closed = False
         self._read: dict[bytes, Filed] = {}
+        self._has_own_reply = False
         self._histories: list[History] = []
 
     @property
     def needs_fallback(self) -> bool:
         return self.missed_a_call or not any(reply.has_begun for reply in self.replies)
+
+    def add_reply(self, reply: ReplyReader, request: History) -> None:
+        """Once a call has held the client's own conversation, other calls are side calls or another request's."""
+        is_own = bool(self.client and self.client.setting.conversation == request.setting.conversation)
+        if is_own and not self._has_own_reply:
+            self._has_own_reply = True
+            self.replies.clear()
+        if is_own or not self._has_own_reply:
+            self.replies.append(reply)
 
     def report(self, kind: EventKind, count: int = 1, dialect: str = "", detail: str = "") -> None:
         self.counts[kind] += count

@@ -82,7 +82,8 @@ async def exchange(visit: Visit, call: Call[R]) -> R:
         status, response = await _send_until_settled(repair, call)
         if 200 <= status < 300:
             recording = Recording(repair, call.coding(response))
-            visit.replies += filter(None, [recording.reader])
+            if recording.reader:
+                visit.add_reply(recording.reader, repair.history)
             await call.watch(response, recording)
         return response
     finally:
