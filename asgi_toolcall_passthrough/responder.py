@@ -2,6 +2,8 @@
 
 from collections.abc import Awaitable
 
+from xxhash import xxh3_64_hexdigest
+
 from .asgi import (
     BODY,
     DESCRIBES_BODY,
@@ -63,9 +65,12 @@ async def respond(
                     await reply.release()
                 if not (reply and reply.is_withdrawn):  # Starlette raises after it has sent its 500
                     raise
-            if not (reply and reply.is_withdrawn):
+            finally:
                 del inner[WRAPPED]
-                return share_routing(inner, scope)
+                if not (reply and reply.is_withdrawn):
+                    share_routing(inner, scope)
+            if not (reply and reply.is_withdrawn):
+                return
     finally:
         # A task that the app started keeps this context, and may go on to serve other requests.
         visit.close()
@@ -81,7 +86,8 @@ async def _open(visit: Visit, dialect: Dialect, body: bytes, path: str) -> Repai
     if history is None:
         return None
     model = history.document.view.model or model_in_path(path)
-    repair = Repair(visit, history, Origin(path.rstrip("/").partition(":")[0], model), Kind.SHOWN)
+    route = xxh3_64_hexdigest(path.rstrip("/").partition(":")[0].encode(errors="replace"))  # a path can hold a key
+    repair = Repair(visit, history, Origin(f"route {route}", model), Kind.SHOWN)
     await repair.prepare(blocking=False)
     return repair
 

@@ -62,3 +62,10 @@ async def test_observing_says_so_in_the_header_and_refuses_no_large_request():
     for content in (body, chunked([body[:499], body[499:]]), chunked([body, b""])):
         assert (await http_for(rig.app).post(CHAT, content=content)).status_code == 200
         assert rig.sent[-1] == body
+
+
+async def test_a_clients_path_and_model_name_cannot_leak_into_or_forge_a_log_line(caplog):
+    request = chat(user(), assistant(call()), result(), model="m\nERROR forged")
+    await http_for(wrap(FakeVendor(), recover=False)).post(f"/sk-in-the-path{CHAT}", json=request)
+    (line,) = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    assert line.startswith("refused") and "\n" not in line and "sk-in-the-path" not in line

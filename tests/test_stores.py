@@ -275,3 +275,14 @@ def test_redis_as_a_cluster(launch):
     assert all(client.dbsize() > 1 for client in clients)
     store.purge()
     assert sum(client.dbsize() for client in clients) == 1
+
+
+async def test_a_cold_worker_restores_a_history_of_3000_calls(url):
+    store, turns = open_store(url), [assistant(call(long_id(n), extra_content=google(n))) for n in range(3000)]
+    writer = Rig(store=store)
+    for start in range(0, 3000, 50):
+        await writer.post(chat(user(str(start))), completion(*turns[start : start + 50]))
+    history = [user(), *(each for turn in turns for each in (turn, result()))]
+    rig = Rig(store=store)
+    await rig.post(stripped(chat(*history)))
+    assert rig.counts == {"restored": 3000}

@@ -21,7 +21,7 @@ class Origin(NamedTuple):
     family: str
 
     def __str__(self) -> str:
-        return f"{self.host} ({self.family[:40]})"
+        return f"{self.host} ({repr(self.family[:40])[1:-1]})"  # a client may choose the model's name
 
 
 class Origins:

@@ -158,7 +158,7 @@ class Repair:
         """Why the vendor did not get what it wanted."""
         ledger = self.visit.ledger
         if self._kind is Kind.SHOWN and self._complaint and self._complaint.fault is Fault.UNKNOWN:
-            return f"the app at {self.origin.host} refused a field that the client echoed"
+            return "the app refused a field that the client echoed"
         lost = "the store is failing" if ledger.shelf.store.is_failing else "no record"
         reasons: Counter[str] = Counter()
         for step in self._planned.steps:

@@ -19,6 +19,8 @@ from .base import Entry, Store, WouldBlock
 
 T = TypeVar("T")
 DEADLINE = 0.25
+_KEYS_PER_DEADLINE = 1000
+"""A very long history must not fail for its length alone, on every request."""
 _REST = 1.0
 """Seconds between reads of a failing store."""
 _RETRY = 0.1
@@ -55,7 +57,8 @@ class GuardedStore:
             try:
                 found = self.store.read_nowait(keys)
             except WouldBlock:
-                found = await self._in_thread(lambda: self.store.read(keys), blocking)
+                deadline = DEADLINE * (1 + len(keys) // _KEYS_PER_DEADLINE)
+                found = await self._in_thread(lambda: self.store.read(keys), blocking, deadline)
         except Exception as error:
             self._next_read = time.monotonic() + _REST
             self._note_failure("read", error)
@@ -108,16 +111,16 @@ class GuardedStore:
             if time.monotonic() - start < DEADLINE:
                 self._note_success("read")
 
-    async def _in_thread(self, job: Callable[[], T], blocking: bool) -> T:
+    async def _in_thread(self, job: Callable[[], T], blocking: bool, deadline: float = DEADLINE) -> T:
         # Our own pool starts the job at once, so a busy event loop is not taken for a slow store.
         pool = self._pools.get(os.getpid())
         if pool is None:
             pool = self._pools[os.getpid()] = ThreadPoolExecutor(8, "toolcall-passthrough-store")
         future = pool.submit(job)
         if blocking:
-            wait([future], DEADLINE)
+            wait([future], deadline)
         else:
-            await _wait(future)
+            await _wait(future, deadline)
         if not future.done():
             future.cancel()
             raise TimeoutError
@@ -127,7 +130,7 @@ class GuardedStore:
         is_news = not self._failing
         self._failing.add(operation)
         if is_news:
-            cause = f"no answer in {DEADLINE} s" if isinstance(error, TimeoutError) else describe(error)
+            cause = "no answer in time" if isinstance(error, TimeoutError) else describe(error)
             cause = str(error) if isinstance(error, sqlite3.Error) else cause
             self._report(EventKind.STORE_FAULT, detail=f"{operation} failed ({cause}); using this process's cache")
 
@@ -150,7 +153,7 @@ def _newest_that_fit(entries: list[Entry]) -> list[Entry]:
     return newest_first[:fitting][::-1]
 
 
-async def _wait(future: Future[Any]) -> None:
+async def _wait(future: Future[Any], deadline: float) -> None:
     done = anyio.Event()
     loop: Any = anyio.lowlevel.current_token().native_token
     call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon  # asyncio, trio
@@ -161,5 +164,5 @@ async def _wait(future: Future[Any]) -> None:
 
     future.add_done_callback(wake)
     # Shielded: a client that hangs up on the last frame must not cost us the record.
-    with anyio.move_on_after(DEADLINE, shield=True):
+    with anyio.move_on_after(deadline, shield=True):
         await done.wait()
