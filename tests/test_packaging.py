@@ -20,7 +20,7 @@ def test_the_demo_runs_outside_the_checkout(source, tmp_path):
     if source == "git" and not (shutil.which("git") and (ROOT / ".git").exists()):
         pytest.skip("not a git checkout")
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    pip, wanted = tmp_path / "env/bin/pip", f"asgi-toolcall-passthrough[cli] @ git+{ROOT.as_uri()}"
+    pip, wanted = tmp_path / "env/bin/pip", f"asgi-toolcall-passthrough[cli] @ git+file://localhost{ROOT}"
     if source == "wheel":
         run(pip, "wheel", "--no-deps", ROOT, cwd=tmp_path)
         wanted = f"{next(tmp_path.glob('*.whl'))}[cli]"
