@@ -39,7 +39,7 @@ def relay(launch, servers):
 
 async def step(conversation, server):
     async with httpx.AsyncClient(base_url=server.url, verify=False) as conversation.http:
-        assert await conversation.step(), server.log
+        assert await conversation.step(), (conversation.responses[-1], conversation.responses[-1].text, server.log)
 
 
 @pytest.mark.parametrize("store", ["default", "redis"])
@@ -89,9 +89,10 @@ def redis_save(server):
     subprocess.run(["redis-cli", "-p", str(server.port), "save"], check=True, capture_output=True)
 
 
-async def test_run_wraps_an_app_and_its_counters_add_up_over_workers(vendor, launch, servers):
+async def test_run_wraps_an_app_and_its_counters_add_up_over_workers(vendor, launch, servers, redis_server):
     metrics = free_port()
     environment = {"UPSTREAM_URL": servers[1].url, "TOOLCALL_PASSTHROUGH_WORKERS": "2"}
+    environment["TOOLCALL_PASSTHROUGH_STORE"] = redis_server.url  # a frozen worker could be holding SQLite's lock
     server = launch(
         *COMMAND,
         "run",

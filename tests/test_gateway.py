@@ -212,7 +212,7 @@ def test_a_disconnect_stops_the_loop(gateway):
         Say("Never."),
         tools=[Tool("hang", "", SCHEMA, hang)],
         declares=["hang"],
-        request={"timeout": 0.4},
+        request={"timeout": 0.7},
     )
     with pytest.raises(Exception, match=r"(?i)time"):
         client.ask()

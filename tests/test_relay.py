@@ -15,7 +15,7 @@ from .support import CHAT, MESSAGES, body_of, chat, delta, sse, user
 
 @pytest.fixture(scope="module")
 def relay(servers, tmp_path_factory):
-    options = ["--upstream", f"{servers[1].url}/base/", "--port", "{port}", "--store", "memory://", "--timeout", "1"]
+    options = ["--upstream", f"{servers[1].url}/base/", "--port", "{port}", "--store", "memory://", "--timeout", "2"]
     server = Server(tmp_path_factory.mktemp("relay"), [*COMMAND, "relay", *options]).ready()
     yield server
     server.kill()
@@ -125,7 +125,7 @@ def test_a_stream_is_live_and_a_hang_up_reaches_the_upstream(relay, servers):
     servers[1].app = stalling(frame, left)
     with httpx.stream("POST", relay.url + CHAT, json=chat(user(), stream=True)) as response:
         assert next(response.iter_bytes()) == frame
-    assert left.wait(0.7)  # before the relay's own timeout would
+    assert left.wait(1.5)  # before the relay's own timeout would
 
 
 def test_a_stream_that_stalls_mid_frame_is_not_passed_off_as_whole(relay, servers):

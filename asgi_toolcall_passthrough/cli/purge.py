@@ -12,9 +12,9 @@ def purge_store(url: str | None) -> str:
         if isinstance(store, MemoryStore):
             raise ValueError("a store in memory belongs to its process. Restart that, or name another with --store.")
         where = str(store.path) if isinstance(store, SQLiteStore) else (url or "").rpartition("@")[2].partition("?")[0]
-        if isinstance(store, SQLiteStore) and not store.path.stat().st_size:  # opening it has only just made it
-            store.path.unlink()
+        if isinstance(store, SQLiteStore) and store.is_new:
             if url:
+                store.path.unlink()
                 raise ValueError(f"there is no store at {where}")
             return f"Nothing is stored at {where}."
         try:

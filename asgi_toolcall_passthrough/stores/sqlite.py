@@ -16,8 +16,8 @@ from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, WouldBlock, positive
 T = TypeVar("T")
 
 _SETUP = """
-PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
+PRAGMA journal_mode = WAL;
 PRAGMA wal_autocheckpoint = 0;
 PRAGMA journal_size_limit = 8388608;
 CREATE TABLE IF NOT EXISTS records (id INTEGER PRIMARY KEY, expires REAL, keys BLOB, value BLOB);
@@ -49,7 +49,12 @@ class SQLiteStore(Store):
         # By process: a connection must be neither used nor closed after a fork.
         self._connections: dict[int, sqlite3.Connection] = {}
         self._inode, self._next_check = 0, 0.0
+        self.is_new = not self.path.exists()
         self._create_file()
+        # Making the tables waits for the disk, which no request should. A fault shows again on first use.
+        with contextlib.suppress(sqlite3.Error, TimeoutError):
+            self._insist(lambda _: None)
+        self.close()
 
     def _create_file(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
