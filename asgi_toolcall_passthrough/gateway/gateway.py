@@ -31,7 +31,7 @@ class Gateway:
             if history and (shape := SHAPES.get(dialect.name)):
                 request = LoopRequest(visit, history, shape)
                 await request.prepare(self._tools)
-                first = request.body(is_last=False)
+                first = request.first_body
         except Refusal as refusal:
             await send_json(send, 400, dialect.error(400, str(refusal)))
             return

@@ -93,8 +93,8 @@ class Recall:
         ends = [*(placed.start for placed in history.turns[1:]), len(entries) - history.lead]
         changed = False
         for placed, record, end in reversed(list(zip(history.turns, records, ends, strict=True))):
-            own = history.entries_of(placed)
-            if record or (has_marks and any(shape.search_mark.encode() in bytes(entry) for entry in own)):
+            own = history.entries_of(placed) if record or has_marks else []
+            if record or any(shape.search_mark.encode() in bytes(entry) for entry in own):
                 start, stop, end = (history.lead + at for at in (placed.start, placed.stop, end))
                 try:
                     echo = shape.parts_of([parse(entry) for entry in own])
@@ -145,7 +145,8 @@ class Recall:
         echoed = [part for part in echo if shape.call_of(part)]
         if len(echoed) != len(theirs):
             return None
-        last = [dict(zip(theirs, echoed, strict=True)).get(at, part) for at, part in enumerate(rounds["last"])]
+        as_echoed = dict(zip(theirs, echoed, strict=True))
+        last = [as_echoed.get(at, part) for at, part in enumerate(rounds["last"])]
         if last and echo and "cache_control" in echo[-1]:
             last[-1] = last[-1] | {"cache_control": echo[-1]["cache_control"]}
         entries = [*rounds["hidden"], *shape.entries_of(last)]
@@ -176,7 +177,7 @@ class Recall:
     def _joined(self, entries: list[Any], results: list[Any], last: list[Any], following: list[Any]) -> list[Any]:
         if not results:
             return entries + following
-        order = [call.id for call in map(self._shape.call_of, last) if call]
+        order = self._shape.call_ids(last)
         return entries + self._shape.with_results(results, [parse(entry) for entry in following], order)
 
 

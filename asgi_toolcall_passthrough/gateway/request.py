@@ -36,6 +36,8 @@ class LoopRequest:
         self.hidden: list[Object] = []
         """The entries that the rounds so far have added."""
         self.is_streamed = bool(history.document.view.stream)
+        self.first_body = history.document.body
+        """The first round's body, unless that is also the last round."""
         self._history = history
         self._edits: Object = {}
         self._client_tools: list[Raw] = []
@@ -57,9 +59,10 @@ class LoopRequest:
         if shape.continuation_key and continues and (rounds := await self.recall.continued()):
             if self._setting(shape.continuation_key) not in (None, rounds["last_id"]):
                 self._edits[shape.continuation_key] = rounds["last_id"]
-            order = [call.id for call in map(shape.call_of, rounds["last"]) if call]
+            order = shape.call_ids(rounds["last"])
             if any(call_id.encode() in self._history.document.body for call_id in order):
                 self._prepend(rounds["pending"], order)
+        self.first_body = self._build(is_last=False)
 
     @property
     def forbids_tools(self) -> bool:
@@ -69,6 +72,9 @@ class LoopRequest:
         if not self._settings:
             self._settings = members(self._history.document.body)
         return parse(self._settings[name]) if name in self._settings else None
+
+    def _loop_settings(self) -> Object:
+        return {name: self._setting(name) for name in _SETTINGS}
 
     def _declare(self, tools: Mapping[str, Tool]) -> None:
         declarations = self._history.document.view.tools
@@ -86,7 +92,7 @@ class LoopRequest:
         taken = [(name.function or name).name for name, ours in zip(names, found, strict=True) if not ours]
         if clash := self.declared.keys() & taken or (len(self.declared) + len(taken) < len(specs) and self.declared):
             raise Refusal(f"Two tools have the same name, and this gateway runs one of them ({', '.join(clash)}).")
-        self.shape.check({name: self._setting(name) for name in _SETTINGS}, self.declared)
+        self.shape.check(self._loop_settings(), self.declared)
         if any(ours and ours[2] != parse(spec) for spec, ours in zip(specs, found, strict=True)):
             self._edits["tools"] = [ours[2] if ours else spec for spec, ours in zip(specs, found, strict=True)]
         choice = self._setting("tool_choice")
@@ -117,9 +123,10 @@ class LoopRequest:
         if not call_id or self._gaps_filled >= 5 or not self._history.document.view.continues:
             return False
         self._gaps_filled += 1
-        is_new = call_id.encode() not in self.body(is_last=False)
+        is_new = call_id.encode() not in self.first_body
         if is_new:
             self._prepend([self.shape.result(call_id, Outcome("This result is no longer available."))], [])
+            self.first_body = self._build(is_last=False)
         return is_new
 
     def extend(self, parts: Sequence[Object], calls: Sequence[ToolCall], results: Sequence[Object]) -> None:
@@ -132,9 +139,12 @@ class LoopRequest:
             self._edits["tool_choice"] = self._choice = shape.relaxed(self._choice)
 
     def body(self, *, is_last: bool) -> bytes:
+        return self._build(is_last=is_last) if self.hidden or is_last else self.first_body
+
+    def _build(self, *, is_last: bool) -> bytes:
         edits = dict(self._edits)
         if self.hidden:
-            is_kept = self.shape.keeps_history({name: self._setting(name) for name in _SETTINGS})
+            is_kept = self.shape.keeps_history(self._loop_settings())
             edits[self.dialect.history_key] = self._newest if is_kept else self._entries() + self.hidden
         if is_last and not self._client_tools:
             edits |= dict.fromkeys(("tools", "tool_choice", "parallel_tool_calls"), REMOVE)

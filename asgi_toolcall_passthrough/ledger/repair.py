@@ -159,7 +159,9 @@ class Repair:
         ledger = self.visit.ledger
         if self._kind is Kind.SHOWN and self._complaint and self._complaint.fault is Fault.UNKNOWN:
             return "the app refused a field that the client echoed"
-        lost = "the store is failing" if ledger.shelf.store.is_failing else "no record"
+        lost = "no record (expired, never seen here, or another tenant's)"
+        if ledger.shelf.store.is_failing:
+            lost = "the store is failing"
         reasons: Counter[str] = Counter()
         for step in self._planned.steps:
             if step.other_origin:
@@ -169,7 +171,7 @@ class Repair:
             elif step.outcome is EventKind.AMBIGUOUS:
                 reasons["several records fit"] += 1
             elif not step.stamp:
-                reasons[f"{lost} (expired, never seen here, or another tenant's)" if lost == "no record" else lost] += 1
+                reasons[lost] += 1
         why = "; ".join(f"{count} of {len(self._planned.steps)} turns: {reason}" for reason, count in reasons.items())
         observed = "observe=True changes nothing; " if ledger.observe else ""
         return f"{self.origin} answered '{self._complaint}'; {observed}{why or 'every turn had its record'}"

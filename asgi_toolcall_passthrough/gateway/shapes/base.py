@@ -34,6 +34,7 @@ class Composer(ABC):
         self.earlier: list[Object] = []
         """The parts of earlier rounds that the client is shown, and the native searches."""
         self.shows_searches = False
+        self._parts_sent = 0
         self._earlier_usage: Object = {}
         self.usage: Object = {}
 
@@ -46,6 +47,16 @@ class Composer(ABC):
         """The stream held an error, which the client has been sent."""
         self.hides_calls = False
         self.stop: Any = None
+        self._reply: Object = {}
+
+    def _next_index(self) -> int:
+        self._parts_sent += 1
+        return self._parts_sent - 1
+
+    def _end_with(self, reply: Object, stop: Any) -> None:
+        """End the round on a whole reply, once its parts have been taken."""
+        self._reply, self.stop, self.usage = reply, stop, reply.get("usage") or {}
+        self.hides_calls, self.ended = any(map(self.is_ours, self.parts())), True
 
     def total_usage(self) -> Object:
         return _add(self._earlier_usage, self.usage)
@@ -131,6 +142,9 @@ class Shape(ABC):
 
     @abstractmethod
     def call_of(self, part: Object) -> ToolCall | None: ...
+
+    def call_ids(self, parts: Sequence[Object]) -> list[str]:
+        return [call.id for call in map(self.call_of, parts) if call]
 
     @abstractmethod
     def with_empty_input(self, call: Object) -> Object:

@@ -26,7 +26,6 @@ class _ChatComposer(Composer):
 
     def begin_round(self) -> None:
         super().begin_round()
-        self._reply: Object = {}
         self._parts: list[Object] | None = None
         self._payloads: list[bytes] = []
         self._tracker = CallTracker()
@@ -105,9 +104,8 @@ class _ChatComposer(Composer):
 
     def take_document(self, reply: Object) -> None:
         (choice,) = reply["choices"]
-        self._reply, self._parts = reply, self.shape.parts_of([choice["message"]])
-        self.stop, self.usage = choice.get("finish_reason"), reply.get("usage") or {}
-        self.hides_calls, self.ended = any(map(self.is_ours, self._parts)), True
+        self._parts = self.shape.parts_of([choice["message"]])
+        self._end_with(reply, choice.get("finish_reason"))
 
     def _finish_reason(self) -> Any:
         return (self.stop or "length") if not self.is_whole else "tool_calls" if self.has_client_calls() else "stop"

@@ -35,11 +35,10 @@ class _MessagesComposer(Composer):
 
     def __init__(self, shape: Shape, declared: Mapping[str, Declared]) -> None:
         super().__init__(shape, declared)
-        self._blocks_sent = self._searches = 0
+        self._searches = 0
 
     def begin_round(self) -> None:
         super().begin_round()
-        self._reply: Object = {}
         self._blocks: dict[int, Object] = {}
         self._fragments: dict[int, list[str]] = {}
         self._shown_as: dict[int, int] = {}
@@ -103,13 +102,8 @@ class _MessagesComposer(Composer):
         return b""
 
     def take_document(self, reply: Object) -> None:
-        self._reply, self._blocks = reply, dict(enumerate(reply["content"]))
-        self.stop, self.usage = reply.get("stop_reason"), reply.get("usage") or {}
-        self.hides_calls, self.ended = any(map(self.is_ours, reply["content"])), True
-
-    def _next_index(self) -> int:
-        self._blocks_sent += 1
-        return self._blocks_sent - 1
+        self._blocks = dict(enumerate(reply["content"]))
+        self._end_with(reply, reply.get("stop_reason"))
 
     def _show(self, block: Object, start: Object, *deltas: Object) -> bytes:
         self.earlier.append(block)

@@ -32,12 +32,11 @@ _HEAD = decoder(_Head)
 class _ResponsesComposer(Composer):
     def __init__(self, shape: Shape, declared: Mapping[str, Declared]) -> None:
         super().__init__(shape, declared)
-        self._events_sent = self._items_sent = 0
+        self._events_sent = 0
         self._first: Object = {}
 
     def begin_round(self) -> None:
         super().begin_round()
-        self._reply: Object = {}
         self._items: dict[int, Object] = {}
         self._shown_as: dict[int, int | None] = {}
         self._held = b""
@@ -79,10 +78,8 @@ class _ResponsesComposer(Composer):
     def _take_lifecycle(self, frame: bytes, payload: bytes, kind: str, response: Object) -> bytes:
         self._first = self._first or response
         if kind in ENDINGS:
-            streamed = self._items
-            self.take_document(response | {"output": response.get("output") or []})
-            self._items, self._held = streamed or self._items, frame
-            self.hides_calls = any(map(self.is_ours, self.parts()))
+            self._items, self._held = self._items or dict(enumerate(response.get("output") or ())), frame
+            self._end_with(response, response.get("status"))
             return b""
         self.failed |= kind == "response.failed"
         if self.is_untouched:
@@ -91,13 +88,8 @@ class _ResponsesComposer(Composer):
         return self._event(parse(payload) | {"response": response | {"id": self._first["id"]}}) if self.failed else b""
 
     def take_document(self, reply: Object) -> None:
-        self._reply, self._items = reply, dict(enumerate(reply["output"]))
-        self.stop, self.usage = reply.get("status"), reply.get("usage") or {}
-        self.hides_calls, self.ended = any(map(self.is_ours, reply["output"])), True
-
-    def _next_index(self) -> int:
-        self._items_sent += 1
-        return self._items_sent - 1
+        self._items = dict(enumerate(reply["output"]))
+        self._end_with(reply, reply.get("status"))
 
     def _event(self, event: Object) -> bytes:
         self._events_sent += 1
@@ -106,7 +98,7 @@ class _ResponsesComposer(Composer):
     def _search_event(self, kind: str) -> bytes:
         item = self.earlier[-1]
         subject = {"item": item} if kind.startswith("output_item") else {"item_id": item["id"]}
-        return self._event({"type": f"response.{kind}", "output_index": self._items_sent - 1, **subject})
+        return self._event({"type": f"response.{kind}", "output_index": self._parts_sent - 1, **subject})
 
     def search_begins(self, call: ToolCall) -> bytes:
         arguments = call.parsed()
