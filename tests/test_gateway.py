@@ -457,3 +457,12 @@ def test_when_a_script_runs_twice_each_worker_puts_back_the_newest_rounds(claude
             client.history[-1] = {"role": "assistant", "content": client.history[-1]["content"][-1].text}
             client.history.append({"role": "user", "content": "Go on. " * 30})
     assert "Fact about again." in claude.results[0]
+
+
+def test_hidden_rounds_are_put_back_when_the_last_round_said_nothing(claude):
+    client = claude.start(search("one", text="Looking."), Say(), Say("More."), declares=[NATIVE])
+    claude.vendor.field = None
+    answer = client.ask()
+    sent = claude.vendor.requests[-1].json["messages"]
+    assert client.follow_up(answer).text == "More."
+    assert claude.vendor.requests[-1].json["messages"][:3] == sent

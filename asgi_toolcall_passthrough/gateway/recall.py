@@ -123,7 +123,7 @@ class Recall:
             await self._look_up(history.turns, afresh=True)
         records = [placed.rounds.record for placed in history.turns]
         self._last_stamp = next((record.stamp for record in reversed(records) if record), 0)
-        return [record if record and record.fields[0].value["last"] else None for record in records]
+        return [record if record and _hid_something(record) else None for record in records]
 
     async def _look_up(self, turns: Sequence[Placed], *, afresh: bool) -> None:
         history = self._history
@@ -179,6 +179,11 @@ class Recall:
             return entries + following
         order = self._shape.call_ids(last)
         return entries + self._shape.with_results(results, [parse(entry) for entry in following], order)
+
+
+def _hid_something(record: Record) -> bool:
+    rounds = record.fields[0].value
+    return bool(rounds["hidden"] or rounds["pending"])
 
 
 def _without_fields(dialect: Dialect, entry: Object, keeps_thinking: bool) -> list[Any]:
