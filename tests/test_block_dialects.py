@@ -7,48 +7,24 @@ import pytest
 
 from asgi_toolcall_passthrough import MemoryStore
 
-from .support import GEMINI, MESSAGES, RESPONSES, Rig, assistant, chat, long_id, sig, sse, stripped, user
+from .blocks import (
+    candidate,
+    claude,
+    contents,
+    function_call,
+    item_call,
+    message,
+    message_stream,
+    reasoning,
+    response_stream,
+    responses,
+    text,
+    thinking,
+    tool_use,
+)
+from .support import GEMINI, MESSAGES, RESPONSES, Rig, sig, sse, stripped
 
 pytestmark = pytest.mark.anyio
-
-
-def thinking(name, text="Let me think."):
-    return {"type": "thinking", "thinking": text, "signature": sig(name)}
-
-
-def tool_use(name):
-    return {"type": "tool_use", "id": long_id(name), "name": "weather", "input": {"n": name}}
-
-
-def text(words):
-    return {"type": "text", "text": words}
-
-
-def claude(*turns, **more):
-    messages = [user()]
-    for blocks in turns:
-        messages += [assistant(content=blocks), user([{"type": "tool_result", "tool_use_id": "x", "content": "ok"}])]
-    return chat(*messages, model="claude-opus-5", **more)
-
-
-def message(blocks):
-    return {"type": "message", "role": "assistant", "content": blocks}
-
-
-def message_stream(blocks):
-    events = [{"type": "message_start", "message": message([])}]
-    for index, block in enumerate(blocks):
-        key = {"thinking": "thinking", "text": "text", "tool_use": "input"}.get(block["type"])
-        start = block | ({key: type(block[key])()} if key else {}) | ({"signature": ""} if key == "thinking" else {})
-        events.append({"type": "content_block_start", "index": index, "content_block": start})
-        deltas = (
-            [{"partial_json": c} for c in json.dumps(block[key])]
-            if key == "input"
-            else [{key: c} for c in block.get(key, "")]
-        )
-        deltas += [{"signature": block["signature"]}] if key == "thinking" else []
-        events += [{"type": "content_block_delta", "index": index, "delta": each} for each in deltas]
-    return sse(*events, {"type": "message_delta", "delta": {"stop_reason": "end_turn"}}, {"type": "message_stop"})
 
 
 REDACTED = {"type": "redacted_thinking", "data": sig("r")}
@@ -128,23 +104,6 @@ async def test_a_signature_in_an_unfamiliar_format_passes_unchanged():
     assert await Rig().upstream(request, path=MESSAGES) == request
 
 
-def contents(*turns):
-    answer = {"role": "user", "parts": [{"functionResponse": {"name": "weather", "response": {"ok": 1}}}]}
-    history = [
-        {"role": "user", "parts": [{"text": "Weather?"}]},
-        *({"role": "model", "parts": parts} for parts in turns),
-    ]
-    return {"contents": [*history, answer] if turns else history}
-
-
-def candidate(*parts, **more):
-    return {"candidates": [{"content": {"role": "model", "parts": list(parts)}, **more}]}
-
-
-def function_call(n, key="functionCall", **more):
-    return {key: {"name": "weather", "args": {"n": n}}, **more}
-
-
 def gemini_events(parts):
     return [*map(candidate, parts[:-1]), candidate(parts[-1], finishReason="STOP")]
 
@@ -208,36 +167,6 @@ async def test_a_gemini_call_that_streams_in_pieces_is_one_call():
     rig, whole = Rig(), function_call({"city": "Paris", "days": [2]})
     await rig.post(contents(), sse(*gemini_events(parts)), path=GEMINI)
     assert await rig.upstream(contents([whole]), path=GEMINI) == contents([whole | {"thoughtSignature": sig(1)}])
-
-
-def reasoning(name):
-    return {"type": "reasoning", "id": f"rs_{name}", "summary": [], "encrypted_content": sig(name)}
-
-
-def item_call(name, **more):
-    return {
-        "type": "function_call",
-        "call_id": long_id(name),
-        "name": "weather",
-        "arguments": f'{{"n":{name}}}',
-        **more,
-    }
-
-
-def responses(*items, **more):
-    output = [{"type": "function_call_output", "call_id": "x", "output": "ok"}]
-    return {"model": "gpt-5", "input": [user(), *items, *output] if items else "Weather?", **more}
-
-
-def response_stream(items):
-    def reissued(tag):
-        return [item | {"encrypted_content": sig(tag)} if item["type"] == "reasoning" else item for item in items]
-
-    added = [
-        {"type": "response.output_item.added", "output_index": n, "item": i} for n, i in enumerate(reissued("added"))
-    ]
-    done = [{"type": "response.output_item.done", "output_index": n, "item": i} for n, i in enumerate(items)]
-    return sse(*added, *done, {"type": "response.completed", "response": {"output": reissued("completed")}})
 
 
 @pytest.mark.parametrize("reply", [lambda items: {"output": items}, response_stream])

@@ -8,6 +8,7 @@ import pytest
 from asgi_toolcall_passthrough import MemoryStore
 from asgi_toolcall_passthrough.testing import Conversation, FakeVendor, Verdict
 
+from .blocks import claude, item_call, message, reasoning, responses, thinking, tool_use
 from .support import (
     MESSAGES,
     RESPONSES,
@@ -30,7 +31,6 @@ from .support import (
     user,
     wrap,
 )
-from .test_block_dialects import claude, item_call, message, reasoning, responses, thinking, tool_use
 
 pytestmark = pytest.mark.anyio
 SKIP = {"google": {"thought_signature": "skip_thought_signature_validator"}}

@@ -1,10 +1,23 @@
-"""What a release stored must open in every later one. `format_1.sql` is never written again."""
+"""What a release stored must open in every later one. The `.sql` files are never written again."""
 
 import sqlite3
 from contextlib import closing
 
 import pytest
 
+from .blocks import (
+    candidate,
+    claude,
+    contents,
+    function_call,
+    item_call,
+    message,
+    reasoning,
+    responses,
+    thinking,
+    tool_use,
+)
+from .stored_kinds import SCENARIOS
 from .support import (
     CHAT,
     GEMINI,
@@ -22,18 +35,6 @@ from .support import (
     sig,
     stripped,
     user,
-)
-from .test_block_dialects import (
-    candidate,
-    claude,
-    contents,
-    function_call,
-    item_call,
-    message,
-    reasoning,
-    responses,
-    thinking,
-    tool_use,
 )
 
 pytestmark = pytest.mark.anyio
@@ -67,9 +68,25 @@ CASES = [
 ]
 
 
+def opened(folder, dump):
+    with closing(sqlite3.connect(folder / "records.db")) as database:
+        database.executescript((ROOT / "tests" / dump).read_text())
+    return f"sqlite:///{folder}/records.db"
+
+
 @pytest.mark.parametrize("case", CASES)
-async def test_records_of_format_1_are_restored(tmp_path, case):
-    with closing(sqlite3.connect(tmp_path / "records.db")) as database:
-        database.executescript((ROOT / "tests/format_1.sql").read_text())
+async def test_format_1_turns_of_every_api_are_restored(tmp_path, case):
     path, _, _, expected = case
-    assert await Rig(store=f"sqlite:///{tmp_path}/records.db").upstream(stripped(expected), path=path) == expected
+    assert await Rig(store=opened(tmp_path, "format_1.sql")).upstream(stripped(expected), path=path) == expected
+
+
+@pytest.mark.parametrize("dump", ["format_1_kinds.sql"])
+@pytest.mark.parametrize("name", SCENARIOS)
+async def test_every_kind_of_stored_record_is_used(tmp_path, name, dump):
+    await SCENARIOS[name].check(opened(tmp_path, dump))
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+async def test_no_scenario_passes_without_its_record(name):
+    with pytest.raises((AssertionError, KeyError)):
+        await SCENARIOS[name].check("memory://")
