@@ -24,7 +24,7 @@ from .asgi import (
 from .dialects import model_in_path
 from .dialects.base import Dialect
 from .dialects.chat import Chat
-from .dialects.chat_client import ClientEditor
+from .dialects.chat.client import ClientEditor
 from .events import EventKind
 from .ledger.identity import Origin
 from .ledger.recording import Recording

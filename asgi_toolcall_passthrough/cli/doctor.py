@@ -9,8 +9,8 @@ from itertools import product
 
 import httpx
 
-from ..dialects.inspect import one_alphabet, strings
-from ..gateway.shapes.base import stated_error
+from ..dialects.field_values import one_alphabet, strings
+from ..gateway.apis.base import stated_error
 from ..testing import CLIENT_APIS, Conversation, FakeVendor, Verdict
 from ..testing.client import Habit, events_of
 from ..testing.vendor import Received

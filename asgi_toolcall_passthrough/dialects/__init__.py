@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from .anthropic import Messages
 from .base import Dialect
 from .chat import Chat
 from .gemini import Gemini
+from .messages import Messages
 from .responses import Responses
 
 _MODEL_IN_PATH = re.compile(r"/(?:models|deployments|engines)/(.+?)(?::\w+|/chat/completions)/?$")

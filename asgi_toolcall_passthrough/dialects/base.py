@@ -50,7 +50,7 @@ class Request(Struct, kw_only=True):
     """Names history that the vendor keeps."""
 
 
-class Merger(ABC):
+class Assembler(ABC):
     """Builds the turns of one reply, holding only their calls and vendor fields."""
 
     ending: ClassVar[re.Pattern[bytes]]
@@ -106,7 +106,7 @@ class Dialect(ABC):
         """The turn's entries, changed so that its vendor fields are `fields`."""
 
     @abstractmethod
-    def merger(self) -> Merger: ...
+    def assembler(self) -> Assembler: ...
 
     @abstractmethod
     def error(self, status: int, message: str) -> Object:

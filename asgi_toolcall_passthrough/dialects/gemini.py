@@ -8,9 +8,9 @@ from msgspec import Raw, Struct, field
 from xxhash import xxh3_64_hexdigest
 
 from ..wire.values import REMOVE, Json, Object, decoder, elements, encode_sorted, members, parse, splice
-from .base import Dialect, Merger, Need, Request, Role, decoded
-from .inspect import SIGNATURE_KEYS, SKIP_VALIDATION, is_base64, one_alphabet, thought_signature
-from .layout import OURS, TEXT, align, call_kind, interleave, places
+from .base import Assembler, Dialect, Need, Request, Role, decoded
+from .block_order import OURS, TEXT, align, call_kind, interleave, places
+from .field_values import SIGNATURE_KEYS, SKIP_VALIDATION, is_base64, one_alphabet, thought_signature
 from .turns import Call, Field, Text, Turn, content_pieces, field_edits, make_call, make_turn
 
 SIGNATURE = "thoughtSignature"
@@ -134,7 +134,7 @@ def _add_argument_piece(arguments: Any, piece: Object) -> None:
         arguments = arguments[step]
 
 
-class _GeminiMerger(Merger):
+class _GeminiAssembler(Assembler):
     ending = re.compile(rb'"finishReason"')
 
     def __init__(self) -> None:
@@ -230,8 +230,8 @@ class Gemini(Dialect):
             start = stop
         return written
 
-    def merger(self) -> Merger:
-        return _GeminiMerger()
+    def assembler(self) -> Assembler:
+        return _GeminiAssembler()
 
     def error(self, status: int, message: str) -> Object:
         name = "INVALID_ARGUMENT" if status < 500 else "UNAVAILABLE"

@@ -18,8 +18,8 @@ class ReplyReader:
 
     def __init__(self, dialect: Dialect, limit: int) -> None:
         self.dialect = dialect
-        self._merger = dialect.merger()
-        self._ends_turn = self._merger.ending.search
+        self._assembler = dialect.assembler()
+        self._ends_turn = self._assembler.ending.search
         self._limit = limit
         self._splitter = sse.Splitter(limit)
         self._waiting = bytearray()
@@ -51,10 +51,10 @@ class ReplyReader:
     def _feed_events(self, chunk: bytes) -> bool:
         # Nearly every chunk is whole frames that end in JSON, and needs no splitting.
         if chunk[-3:] == b"}\n\n" and not self._splitter.held:
-            may_end = self._ends_turn(chunk) or self._merger.ended
+            may_end = self._ends_turn(chunk) or self._assembler.ended
         else:
             chunk = self._splitter.feed(chunk)
-            may_end = bool(chunk and (self._ends_turn(chunk) or self._merger.ended or b"[DONE]" in chunk))
+            may_end = bool(chunk and (self._ends_turn(chunk) or self._assembler.ended or b"[DONE]" in chunk))
         waiting = self._waiting
         waiting += chunk
         if may_end or len(waiting) > _BATCH_BYTES:
@@ -64,8 +64,8 @@ class ReplyReader:
 
     def _feed_array(self, chunk: bytes) -> bool:
         elements = self._array.feed(chunk)
-        self._merger.add(elements)
-        return any(self._merger.ended or self._ends_turn(element) for element in elements)
+        self._assembler.add(elements)
+        return any(self._assembler.ended or self._ends_turn(element) for element in elements)
 
     def _feed_document(self, chunk: bytes) -> bool:
         waiting = self._waiting
@@ -76,19 +76,19 @@ class ReplyReader:
         if chunk.rstrip()[-1:] == b"}" and self._bytes_tried <= 8 * len(waiting) + _BATCH_BYTES:
             self._bytes_tried += len(waiting)
             self._merge_document()
-        return self._merger.ended
+        return self._assembler.ended
 
     def _merge_document(self) -> None:
         self._latest = [bytes(self._waiting)]
-        self._merger.add(self._latest)
-        if self._merger.ended or self._merger.turns(unfinished=True):
-            self._merger.ended = self._closed = True
+        self._assembler.add(self._latest)
+        if self._assembler.ended or self._assembler.turns(unfinished=True):
+            self._assembler.ended = self._closed = True
             self._waiting.clear()
 
     def _catch_up(self) -> None:
         if self._waiting:
             self._latest = sse.payloads(bytes(self._waiting))
-            self._merger.add(self._latest)
+            self._assembler.add(self._latest)
             self._waiting.clear()
 
     def close(self) -> None:
@@ -102,7 +102,7 @@ class ReplyReader:
 
     def new_turns(self) -> list[Turn]:
         """The turns that ended, or changed after their end, since the last call."""
-        turns = self._merger.turns(unfinished=self._closed)
+        turns = self._assembler.turns(unfinished=self._closed)
         given = self.given
         # Some vendors put a finish on every frame. A turn without fields is not worth a write for each.
         new = {
@@ -122,4 +122,4 @@ class ReplyReader:
     def turns_so_far(self) -> dict[int, Turn]:
         if self.feed == self._feed_events:
             self._catch_up()
-        return self._merger.turns(unfinished=True)
+        return self._assembler.turns(unfinished=True)

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 from msgspec import Raw, Struct, field
 
 from ..wire.values import REMOVE, Json, Object, decoder, dump, parse, splice
-from .base import Dialect, Merger, Need, Request, Role, decoded
+from .base import Assembler, Dialect, Need, Request, Role, decoded
+from .block_order import OURS, TEXT, align, call_kind, interleave
 from .chat import openai_error
-from .layout import OURS, TEXT, align, call_kind, interleave
 from .turns import Call, Field, Text, Turn, content_pieces, content_text, make_call, make_turn
 
 REASONING = "reasoning"
@@ -71,7 +71,7 @@ def _turn(items: Sequence[Object], text: Text | list[str], more: Sequence[Field]
     return make_turn([_call(item) for item in items if item.get("type") in _CALL_TYPES], text, fields)
 
 
-class _ResponsesMerger(Merger):
+class _ResponsesAssembler(Assembler):
     ending = re.compile(rb'"response\.(?:completed|incomplete)"')
 
     def __init__(self) -> None:
@@ -177,8 +177,8 @@ class Responses(Dialect):
         written: list[Json] = [_with_keys(*pair, keys.get(at)) for at, pair in enumerate(pairs)]
         return interleave(written, placed)
 
-    def merger(self) -> Merger:
-        return _ResponsesMerger()
+    def assembler(self) -> Assembler:
+        return _ResponsesAssembler()
 
     def error(self, status: int, message: str) -> Object:
         return openai_error(status, message)

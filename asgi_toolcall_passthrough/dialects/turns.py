@@ -41,7 +41,7 @@ class Field(Struct, frozen=True, array_like=True, gc=False):
     chained: bool = False
     """The vendor checks these across turns, and allows no gaps."""
     layout: tuple[str, ...] = ()
-    """For a list of blocks, where each stands among the turn's other blocks. See `layout.py`."""
+    """For a list of blocks, where each stands among the turn's other blocks. See `block_order.py`."""
     notes: Any = None
     """Whatever else its dialect needs to put it back."""
     also: Any = None

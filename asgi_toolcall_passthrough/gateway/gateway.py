@@ -7,11 +7,11 @@ from ..dialects.base import Dialect
 from ..ledger.visit import Visit
 from ..responder import respond
 from ..taps.context import RequestHandle
+from .apis import LOOP_APIS
+from .apis.base import Refusal
 from .calls import Limits
 from .loop import Loop
 from .request import LoopRequest
-from .shapes import SHAPES
-from .shapes.base import Refusal
 from .tools import Tool
 
 COUNT_TOKENS = "/count_tokens"
@@ -28,8 +28,8 @@ class Gateway:
         request, first = None, body
         try:
             history = visit.client = visit.history(dialect, body)
-            if history and (shape := SHAPES.get(dialect.name)):
-                request = LoopRequest(visit, history, shape)
+            if history and (api := LOOP_APIS.get(dialect.name)):
+                request = LoopRequest(visit, history, api)
                 await request.prepare(self._tools)
                 first = request.first_body
         except Refusal as refusal:

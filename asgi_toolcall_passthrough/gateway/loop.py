@@ -10,10 +10,10 @@ from ..asgi import BODY, DESCRIBES_BODY, Message, Receive, Send, body_message, h
 from ..events import EventKind
 from ..ledger.visit import Visit
 from ..wire.values import Object
+from .apis.base import stated_error
 from .calls import Limits, ToolCall, run_calls
 from .request import LoopRequest
 from .round import Round
-from .shapes.base import stated_error
 from .tools import Outcome
 
 CallApp = Callable[[bytes, set[int], Receive, Send], Awaitable[None]]
@@ -25,8 +25,8 @@ _GRACE = 2.0
 class Loop:
     def __init__(self, visit: Visit, request: LoopRequest, limits: Limits, call_app: CallApp, send: Send) -> None:
         self._visit, self._request, self._limits, self._call_app, self._send = visit, request, limits, call_app, send
-        self._shape = request.shape
-        self._composer = self._shape.composer(self._shape, request.declared)
+        self._api = request.api
+        self._composer = self._api.composer(self._api, request.declared)
         self._round: Round | None = None
         self._tools = anyio.CancelScope()
         self._is_streaming = self._is_finished = self._is_closed = self._must_resend = False
@@ -91,7 +91,7 @@ class Loop:
             return {"type": "http.disconnect"}
 
         # Tools run only once this has returned: an app that crashes can still end its stream cleanly.
-        await self._call_app(request.body(is_last=self._is_last), request.recall.our_blocks, receive, this.send)
+        await self._call_app(request.body(is_last=self._is_last), request.hidden_rounds.our_blocks, receive, this.send)
         if self._is_finished or self._client_left or self._must_resend:
             return
         if not this.has_ended:
@@ -145,9 +145,9 @@ class Loop:
         await self._send(body_message(bytes(this.held), more=False))
 
     async def _run_tools(self, this: Round) -> None:
-        composer, shape, declared = self._composer, self._shape, self._request.declared
+        composer, api, declared = self._composer, self._api, self._request.declared
         parts, visible = composer.parts(), composer.visible_parts()
-        calls = [call for call in map(shape.call_of, parts) if call and call.name in declared]
+        calls = [call for call in map(api.call_of, parts) if call and call.name in declared]
         searches = [at for at, call in enumerate(calls) if declared[call.name].is_native]
         before = len(composer.earlier)
         composer.earlier += visible
@@ -156,8 +156,8 @@ class Loop:
         self._ran_tools = True
         outcomes = await run_calls(calls, declared, self._limits, self._visit.report)
         await self._show_searches([(calls[at], outcomes[at]) for at in searches])
-        results = [shape.result(call.id, outcome) for call, outcome in zip(calls, outcomes, strict=True)]
-        parts = [shape.with_empty_input(part) if self._is_malformed(part) else part for part in parts]
+        results = [api.result(call.id, outcome) for call, outcome in zip(calls, outcomes, strict=True)]
+        parts = [api.with_empty_input(part) if self._is_malformed(part) else part for part in parts]
         if composer.has_client_calls():
             composer.earlier, shown = composer.earlier[:before], composer.earlier[before:]
             await self._finish(this, shown, parts, results)
@@ -165,7 +165,7 @@ class Loop:
             self._request.extend(parts, calls, results)
 
     def _is_malformed(self, part: Object) -> bool:
-        call = self._shape.call_of(part)
+        call = self._api.call_of(part)
         if call is None or call.name not in self._request.declared:
             return False
         return call.arguments == "" or not isinstance(call.parsed(), dict)
@@ -181,7 +181,7 @@ class Loop:
         if self._is_streaming or composer.shows_searches:
             shown = composer.earlier + shown
         try:
-            await request.recall.remember(shown, request.hidden, last, pending, composer.reply_ids())
+            await request.hidden_rounds.remember(shown, request.hidden, last, pending, composer.reply_ids())
         except Exception as error:
             self._visit.report_fault(error, "remembering hidden rounds")
         if self._is_streaming:

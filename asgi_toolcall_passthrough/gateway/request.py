@@ -5,13 +5,13 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from ..dialects.rejections import CAN_BE_OUR_DOING
+from ..dialects.refusals import CAN_BE_OUR_DOING
 from ..ledger.history import History
 from ..ledger.visit import Visit
 from ..wire.values import REMOVE, UNREADABLE, Object, decoder, elements, members, parse, splice, view
+from .apis.base import LoopApi, Refusal
 from .calls import Declared, ToolCall
-from .recall import Recall, thinking_marks
-from .shapes.base import Refusal, Shape
+from .hidden_rounds import HiddenRounds, thinking_marks
 from .tools import Outcome, Tool
 
 _SETTINGS = ("background", "conversation", "max_tool_calls", "n", "tool_choice")
@@ -29,9 +29,9 @@ _NAMES = decoder(list[_Named])
 
 
 class LoopRequest:
-    def __init__(self, visit: Visit, history: History, shape: Shape) -> None:
-        self.shape, self.dialect = shape, history.dialect
-        self.recall = Recall(visit, history, shape)
+    def __init__(self, visit: Visit, history: History, api: LoopApi) -> None:
+        self.api, self.dialect = api, history.dialect
+        self.hidden_rounds = HiddenRounds(visit, history, api)
         self.declared: dict[str, Declared] = {}
         self.hidden: list[Object] = []
         """The entries that the rounds so far have added."""
@@ -52,14 +52,14 @@ class LoopRequest:
         await self._set_history(with_hidden=bool(self.declared))
 
     async def _set_history(self, *, with_hidden: bool) -> None:
-        shape, key, continues = self.shape, self.dialect.history_key, self._history.document.view.continues
+        api, key, continues = self.api, self.dialect.history_key, self._history.document.view.continues
         self._edits.pop(key, None)
-        if (entries := await self.recall.entries(with_hidden=with_hidden)) is not None:
+        if (entries := await self.hidden_rounds.entries(with_hidden=with_hidden)) is not None:
             self._edits[key] = entries
-        if shape.continuation_key and continues and (rounds := await self.recall.continued()):
-            if self._setting(shape.continuation_key) not in (None, rounds["last_id"]):
-                self._edits[shape.continuation_key] = rounds["last_id"]
-            order = shape.call_ids(rounds["last"])
+        if api.continuation_key and continues and (rounds := await self.hidden_rounds.continued()):
+            if self._setting(api.continuation_key) not in (None, rounds["last_id"]):
+                self._edits[api.continuation_key] = rounds["last_id"]
+            order = api.call_ids(rounds["last"])
             if any(call_id.encode() in self._history.document.body for call_id in order):
                 self._prepend(rounds["pending"], order)
         self.first_body = self._build(is_last=False)
@@ -82,7 +82,7 @@ class LoopRequest:
             names = view(declarations, _NAMES)
             suspects = [(each.function or each).name in tools or "web_search" in str(each.type) for each in names]
             specs: list[Any] = elements(declarations) if any(suspects) else []
-            found = [self.shape.declare(parse(spec), tools) if suspects[at] else None for at, spec in enumerate(specs)]
+            found = [self.api.declare(parse(spec), tools) if suspects[at] else None for at, spec in enumerate(specs)]
         except UNREADABLE:  # no tools, or malformed ones: that is for the vendor to judge
             return
         if not any(found):
@@ -92,11 +92,11 @@ class LoopRequest:
         taken = [(name.function or name).name for name, ours in zip(names, found, strict=True) if not ours]
         if clash := self.declared.keys() & taken or (len(self.declared) + len(taken) < len(specs) and self.declared):
             raise Refusal(f"Two tools have the same name, and this gateway runs one of them ({', '.join(clash)}).")
-        self.shape.check(self._loop_settings(), self.declared)
+        self.api.check(self._loop_settings(), self.declared)
         if any(ours and ours[2] != parse(spec) for spec, ours in zip(specs, found, strict=True)):
             self._edits["tools"] = [ours[2] if ours else spec for spec, ours in zip(specs, found, strict=True)]
         choice = self._setting("tool_choice")
-        self._choice = self.shape.model_choice(choice, self.declared)
+        self._choice = self.api.model_choice(choice, self.declared)
         if self._choice != choice:
             self._edits["tool_choice"] = self._choice
 
@@ -109,34 +109,34 @@ class LoopRequest:
     def _prepend(self, results: Sequence[Object], order: Sequence[str]) -> None:
         if results:
             entries = [parse(entry) if isinstance(entry, Raw) else entry for entry in self._entries()]
-            self._edits[self.dialect.history_key] = self.shape.with_results(results, entries, order)
+            self._edits[self.dialect.history_key] = self.api.with_results(results, entries, order)
 
     async def amend(self, status: int, read_error: Callable[[], Object]) -> bool:
         """After the first round: whether it was refused for something of ours, and can be sent again."""
         if status not in CAN_BE_OUR_DOING:
             return False
-        if self.recall.has_put_back:  # the client cannot trim what it cannot see, and the context may be full
+        if self.hidden_rounds.has_put_back:  # the client cannot trim what it cannot see, and the context may be full
             await self._set_history(with_hidden=False)
             return True
         # The app keeps a call of ours whose result we no longer have. Say so to the model, and go on.
-        call_id = self.shape.unanswered_call(read_error())
+        call_id = self.api.unanswered_call(read_error())
         if not call_id or self._gaps_filled >= 5 or not self._history.document.view.continues:
             return False
         self._gaps_filled += 1
         is_new = call_id.encode() not in self.first_body
         if is_new:
-            self._prepend([self.shape.result(call_id, Outcome("This result is no longer available."))], [])
+            self._prepend([self.api.result(call_id, Outcome("This result is no longer available."))], [])
             self.first_body = self._build(is_last=False)
         return is_new
 
     def extend(self, parts: Sequence[Object], calls: Sequence[ToolCall], results: Sequence[Object]) -> None:
         """Add a round that called only our tools."""
-        shape, said = self.shape, self.shape.entries_of(parts)
-        self._newest = shape.with_results(results, [], [call.id for call in calls])
+        api, said = self.api, self.api.entries_of(parts)
+        self._newest = api.with_results(results, [], [call.id for call in calls])
         self.hidden += said + self._newest
-        self.recall.our_blocks |= thinking_marks(self.dialect, said)
-        if shape.forced_name(self._choice) in ("", *(call.name for call in calls)):
-            self._edits["tool_choice"] = self._choice = shape.relaxed(self._choice)
+        self.hidden_rounds.our_blocks |= thinking_marks(self.dialect, said)
+        if api.forced_name(self._choice) in ("", *(call.name for call in calls)):
+            self._edits["tool_choice"] = self._choice = api.relaxed(self._choice)
 
     def body(self, *, is_last: bool) -> bytes:
         return self._build(is_last=is_last) if self.hidden or is_last else self.first_body
@@ -144,13 +144,13 @@ class LoopRequest:
     def _build(self, *, is_last: bool) -> bytes:
         edits = dict(self._edits)
         if self.hidden:
-            is_kept = self.shape.keeps_history(self._loop_settings())
+            is_kept = self.api.keeps_history(self._loop_settings())
             edits[self.dialect.history_key] = self._newest if is_kept else self._entries() + self.hidden
         if is_last and not self._client_tools:
             edits |= dict.fromkeys(("tools", "tool_choice", "parallel_tool_calls"), REMOVE)
         elif is_last:
             edits["tools"] = self._client_tools
-            if self.shape.forced_name(self._choice) in self.declared or "allowed_tools" in str(self._choice):
+            if self.api.forced_name(self._choice) in self.declared or "allowed_tools" in str(self._choice):
                 edits["tool_choice"] = REMOVE
         body = self._history.document.body
         return splice(body, edits) if edits else body

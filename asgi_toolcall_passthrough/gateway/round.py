@@ -8,7 +8,7 @@ from ..asgi import BODY, START, Message, header
 from ..wire import sse
 from ..wire.codings import Decompress, UnknownCoding, decompressed, decompressor
 from ..wire.values import UNREADABLE, parse
-from .shapes.base import Composer
+from .apis.base import Composer
 
 
 class Round:

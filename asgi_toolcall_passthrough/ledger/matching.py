@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ..dialects.field_values import tokens
 from ..dialects.ids import Strength
-from ..dialects.inspect import tokens
 from ..dialects.turns import Turn
 from ..stores.base import VALUES_PER_KEY
 from .identity import Setting

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..dialects.base import Dialect, Need
-from ..dialects.inspect import is_placeholder, strings, tokens
-from ..dialects.rejections import Complaint, Fault
+from ..dialects.field_values import is_placeholder, strings, tokens
+from ..dialects.refusals import Complaint, Fault
 from ..dialects.turns import Field, Turn
 
 

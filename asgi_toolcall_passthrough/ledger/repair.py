@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ..dialects import rejections
-from ..dialects.rejections import Complaint, Fault, read_complaint
+from ..dialects import refusals
+from ..dialects.refusals import Complaint, Fault, read_complaint
 from ..dialects.turns import Turn
 from ..events import EventKind
 from .history import History
@@ -61,7 +61,7 @@ class Repair:
         )
 
     def wants_error(self, status: int) -> bool:
-        return status in rejections.STATUSES and bool(self._plan.steps)
+        return status in refusals.STATUSES and bool(self._plan.steps)
 
     def retry(self, status: int, error: bytes) -> bool:
         """Whether `body` is now something else that is worth sending."""
@@ -102,7 +102,7 @@ class Repair:
         return is_signature or any(step.stamp or step.other_origin for step in self._planned.steps)
 
     def _revert(self, status: int) -> bool:
-        if status not in rejections.CAN_BE_OUR_DOING or self._original_was_sent or not self.has_restored:
+        if status not in refusals.CAN_BE_OUR_DOING or self._original_was_sent or not self.has_restored:
             return False
         self._reverted = self._original_was_sent = True
         self._remedied.clear()

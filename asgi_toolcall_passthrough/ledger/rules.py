@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from ..dialects.base import Dialect
-from ..dialects.inspect import Echo, judge, tokens
+from ..dialects.field_values import Echo, judge, tokens
 from ..dialects.turns import Field, Turn, pair_calls
 from ..events import EventKind
 from .records import Record

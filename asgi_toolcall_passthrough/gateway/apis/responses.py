@@ -11,7 +11,7 @@ from ...wire import sse
 from ...wire.values import Object, decoder, dump, parse, view
 from ..calls import Declared, ToolCall
 from ..tools import Outcome, Tool
-from .base import SEARCH_NAME, Composer, Refusal, Shape, function_for, renumbered, request_domains, search_tool
+from .base import SEARCH_NAME, Composer, LoopApi, Refusal, function_for, renumbered, request_domains, search_tool
 
 _NATIVE = re.compile(r"web_search(?:_preview)?(?:_\d{4}_\d\d_\d\d)?").fullmatch
 _UNANSWERED = re.compile(r"No tool output found for (?:function|tool) call ([\w:.-]*\w)")
@@ -30,8 +30,8 @@ _HEAD = decoder(_Head)
 
 
 class _ResponsesComposer(Composer):
-    def __init__(self, shape: Shape, declared: Mapping[str, Declared]) -> None:
-        super().__init__(shape, declared)
+    def __init__(self, api: LoopApi, declared: Mapping[str, Declared]) -> None:
+        super().__init__(api, declared)
         self._events_sent = 0
         self._first: Object = {}
 
@@ -103,7 +103,7 @@ class _ResponsesComposer(Composer):
     def search_begins(self, call: ToolCall) -> bytes:
         arguments = call.parsed()
         query = str(arguments.get("query", "")).encode(errors="replace").decode() if isinstance(arguments, dict) else ""
-        item = {"type": "web_search_call", "id": self.shape.new_search_id(), "status": "in_progress"}
+        item = {"type": "web_search_call", "id": self.api.new_search_id(), "status": "in_progress"}
         self.earlier.append(item | {"action": {"type": "search", "query": query}})
         self._next_index()
         return b"".join(
@@ -139,7 +139,7 @@ class _ResponsesComposer(Composer):
         return (self._first.get("id") or last, last) if last else None
 
 
-class ResponsesShape(Shape):
+class ResponsesLoopApi(LoopApi):
     composer = _ResponsesComposer
     search_mark = "ws_gateway_"
     continuation_key = "previous_response_id"

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from itertools import starmap
 from typing import NamedTuple
 
-from ..wire import sse
-from ..wire.values import BOM, REMOVE, UNREADABLE, Inside, Object, splice, view
-from .base import Dialect
-from .chat_calls import CallTracker, StreamedCall
-from .chat_merge import DONE, REPLY, Choice
-from .ids import Strength, strength
-from .inspect import is_readable
-from .reader import ReplyReader
-from .turns import Call, Field, Turn
+from ...wire import sse
+from ...wire.values import BOM, REMOVE, UNREADABLE, Inside, Object, splice, view
+from ..base import Dialect
+from ..field_values import is_readable
+from ..ids import Strength, strength
+from ..reader import ReplyReader
+from ..turns import Call, Field, Turn
+from .assembler import DONE, REPLY, Choice
+from .calls import CallTracker, StreamedCall
 
 _HAS_CALLS = re.compile(rb'tool_calls"\s*:\s*\[').search
 _EARLY_CALLS = 128

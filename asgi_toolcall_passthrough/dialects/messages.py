@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from msgspec import Raw, Struct, field
 
 from ..wire.values import Json, Object, decoder, elements, encode, members, parse, splice
-from .base import Dialect, Merger, Need, Request, Role, decoded
-from .layout import OURS, TEXT, call_kind, interleave, places
+from .base import Assembler, Dialect, Need, Request, Role, decoded
+from .block_order import OURS, TEXT, call_kind, interleave, places
 from .turns import Field, Text, Turn, content_pieces, field_edits, make_call, make_turn
 
 THINKING = "thinking"
@@ -63,7 +63,7 @@ def _turn(blocks: Sequence[Object], text: Text | list[str], more: Sequence[Field
     return make_turn(calls, text, [*fields, *more])
 
 
-class _MessagesMerger(Merger):
+class _MessagesAssembler(Assembler):
     ending = re.compile(rb'"message_(?:delta|stop)"')
 
     def __init__(self) -> None:
@@ -150,8 +150,8 @@ class Messages(Dialect):
             written = interleave(written, zip(where, thinking.value, strict=True))
         return [splice(entries[0], {"content": written})] if written else []
 
-    def merger(self) -> Merger:
-        return _MessagesMerger()
+    def assembler(self) -> Assembler:
+        return _MessagesAssembler()
 
     def error(self, status: int, message: str) -> Object:
         return {"type": "error", "error": {"type": _ERROR_TYPES.get(status, "api_error"), "message": message}}

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...dialects.base import decoded
-from ...dialects.chat_calls import CallTracker
-from ...dialects.chat_merge import DONE, REPLY, ChatMerger, Reply
+from ...dialects.chat.assembler import DONE, REPLY, ChatAssembler, Reply
+from ...dialects.chat.calls import CallTracker
 from ...dialects.turns import content_text
 from ...wire import sse
 from ...wire.values import Object, dump, parse
 from ..calls import Declared, ToolCall
 from ..tools import Outcome, Tool
-from .base import Composer, Refusal, Shape, function_for
+from .base import Composer, LoopApi, Refusal, function_for
 
 # What makes a frame more than a piece of text. Each starts at a quote, which keeps the search fast.
 _NEEDS_READING = re.compile(
@@ -44,9 +44,9 @@ class _ChatComposer(Composer):
             contents = [content for choice in choices if (content := choice.delta and choice.delta.get("content"))]
             text = "".join([each if type(each) is str else "".join(content_text(each)) for each in contents])
             others = [choice for choice in choices if not _OWN_KEYS.issuperset(choice.delta or ())]
-            merger = ChatMerger(frozenset({key for choice in others for key in choice.delta or ()} - _OWN_KEYS))
-            merger.take([Reply(others)])
-            fields = [field for turn in merger.turns(unfinished=True).values() for field in turn.fields]
+            assembler = ChatAssembler(frozenset({key for choice in others for key in choice.delta or ()} - _OWN_KEYS))
+            assembler.take([Reply(others)])
+            fields = [field for turn in assembler.turns(unfinished=True).values() for field in turn.fields]
             message = {"role": "assistant", "content": text or None} | {
                 f.name: f.value for f in fields if f.call is None
             }
@@ -104,7 +104,7 @@ class _ChatComposer(Composer):
 
     def take_document(self, reply: Object) -> None:
         (choice,) = reply["choices"]
-        self._parts = self.shape.parts_of([choice["message"]])
+        self._parts = self.api.parts_of([choice["message"]])
         self._end_with(reply, choice.get("finish_reason"))
 
     def _finish_reason(self) -> Any:
@@ -123,7 +123,7 @@ class _ChatComposer(Composer):
         return b"".join([*(sse.frame(dump(event)) for event in events), sse.frame(DONE)])
 
     def document(self, shown: list[Object]) -> Object:
-        (message,) = self.shape.entries_of(shown)
+        (message,) = self.api.entries_of(shown)
         if message.get("content") is None and "tool_calls" not in message:
             message["content"] = ""
         choice = self._reply["choices"][0] | {"message": message, "finish_reason": self._finish_reason()}
@@ -137,7 +137,7 @@ def _call(call_id: str, name: str, arguments: str) -> Object:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-class ChatShape(Shape):
+class ChatLoopApi(LoopApi):
     """The parts of a message are the message without its calls, and then each call."""
 
     composer = _ChatComposer

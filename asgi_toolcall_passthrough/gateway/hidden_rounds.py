@@ -9,7 +9,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from ..dialects.base import Dialect, Role
-from ..dialects.inspect import is_readable, tokens
+from ..dialects.field_values import is_readable, tokens
 from ..dialects.turns import Field, Turn
 from ..ledger.history import History
 from ..ledger.identity import Origin, reply_key
@@ -19,7 +19,7 @@ from ..ledger.rules import chain_marks
 from ..ledger.scan import Placed
 from ..ledger.visit import Visit
 from ..wire.values import UNREADABLE, Object, encode, parse
-from .shapes.base import Shape
+from .apis.base import LoopApi
 
 _ANYWHERE = Origin("", "")
 _Rounds = tuple[list[Any], list[Any], list[Any]]
@@ -43,9 +43,9 @@ def thinking_marks(dialect: Dialect, entries: Sequence[Object]) -> frozenset[int
     return chain_marks(field for turn in read_turns(dialect, entries) for field in turn.fields)
 
 
-class Recall:
-    def __init__(self, visit: Visit, history: History, shape: Shape) -> None:
-        self._visit, self._history, self._shape = visit, history, shape
+class HiddenRounds:
+    def __init__(self, visit: Visit, history: History, api: LoopApi) -> None:
+        self._visit, self._history, self._api = visit, history, api
         self.our_blocks: set[int] = set()
         self.has_put_back = False
         self._last_stamp = 0
@@ -58,7 +58,7 @@ class Recall:
         A reply that hid nothing is filed too, so that it is not taken for a like one that did.
         """
         visit, history = self._visit, self._history
-        (turn,) = read_turns(history.dialect, self._shape.entries_of(shown), joined=True)
+        (turn,) = read_turns(history.dialect, self._api.entries_of(shown), joined=True)
         rounds: Object = {"hidden": hidden, "last": last if hidden or pending else [], "pending": pending}
         rounds |= {"showed_thinking": bool(chain_marks(turn.fields)), "last_id": ids and ids[1]}
         turn = replace(turn, fields=(Field("rounds", rounds),))
@@ -81,12 +81,12 @@ class Recall:
 
     async def entries(self, *, with_hidden: bool) -> list[Any] | None:
         """The history as the model should see it, or None if that is how it stands."""
-        history, shape = self._history, self._shape
+        history, api = self._history, self._api
         self.has_put_back = False
         if not history.turns:
             return None
         records = await self._records() if with_hidden else [None] * len(history.turns)
-        has_marks = bool(shape.search_mark) and shape.search_mark.encode() in history.document.body
+        has_marks = bool(api.search_mark) and api.search_mark.encode() in history.document.body
         if not has_marks and not any(records):
             return None
         entries: list[Any] = list(history.document.entries)
@@ -94,10 +94,10 @@ class Recall:
         changed = False
         for placed, record, end in reversed(list(zip(history.turns, records, ends, strict=True))):
             own = history.entries_of(placed) if record or has_marks else []
-            if record or any(shape.search_mark.encode() in bytes(entry) for entry in own):
+            if record or any(api.search_mark.encode() in bytes(entry) for entry in own):
                 start, stop, end = (history.lead + at for at in (placed.start, placed.stop, end))
                 try:
-                    echo = shape.parts_of([parse(entry) for entry in own])
+                    echo = api.parts_of([parse(entry) for entry in own])
                     found = (record and self._put_back(placed, echo, record.fields[0].value)) or self._unshow(echo)
                     if found:
                         entries[start:end], changed = self._joined(*found, entries[stop:end]), True
@@ -136,20 +136,20 @@ class Recall:
             placed.rounds = _Found(record, until, history.system, size)
 
     def _put_back(self, placed: Placed, echo: list[Object], rounds: Object) -> _Rounds | None:
-        shape, dialect = self._shape, self._history.dialect
-        answered = {shape.answers(result) for result in rounds["pending"]}
+        api, dialect = self._api, self._history.dialect
+        answered = {api.answers(result) for result in rounds["pending"]}
         theirs = [
-            at for at, part in enumerate(rounds["last"]) if (call := shape.call_of(part)) and call.id not in answered
+            at for at, part in enumerate(rounds["last"]) if (call := api.call_of(part)) and call.id not in answered
         ]
         # The client's own calls stand as it sends them: it may have renamed or edited them.
-        echoed = [part for part in echo if shape.call_of(part)]
+        echoed = [part for part in echo if api.call_of(part)]
         if len(echoed) != len(theirs):
             return None
         as_echoed = dict(zip(theirs, echoed, strict=True))
         last = [as_echoed.get(at, part) for at, part in enumerate(rounds["last"])]
         if last and echo and "cache_control" in echo[-1]:
             last[-1] = last[-1] | {"cache_control": echo[-1]["cache_control"]}
-        entries = [*rounds["hidden"], *shape.entries_of(last)]
+        entries = [*rounds["hidden"], *api.entries_of(last)]
         kept = chain_marks(placed.turn.fields)
         # The ledger restores vendor fields, and only for their own vendor. But it adds no thinking to a request that
         # has some, so thinking stays, unless the client took out what it was shown.
@@ -161,24 +161,24 @@ class Recall:
 
     def _unshow(self, echo: list[Object]) -> _Rounds | None:
         """Turn the native searches that we showed back into calls and results, with no record."""
-        shape = self._shape
+        api = self._api
         entries: list[Any] = []
         parts: list[Object] = []
         results: list[Object] = []
         for part in echo:
-            call, result = shape.unshow(part) or (None, None)
+            call, result = api.unshow(part) or (None, None)
             if results and not (call or result):
-                entries += self._joined(shape.entries_of(parts), results, parts, [])
+                entries += self._joined(api.entries_of(parts), results, parts, [])
                 parts, results = [], []
             parts += [call] if call else [] if result else [part]
             results += [result] if result else []
-        return (entries + shape.entries_of(parts), results, parts) if entries or results else None
+        return (entries + api.entries_of(parts), results, parts) if entries or results else None
 
     def _joined(self, entries: list[Any], results: list[Any], last: list[Any], following: list[Any]) -> list[Any]:
         if not results:
             return entries + following
-        order = self._shape.call_ids(last)
-        return entries + self._shape.with_results(results, [parse(entry) for entry in following], order)
+        order = self._api.call_ids(last)
+        return entries + self._api.with_results(results, [parse(entry) for entry in following], order)
 
 
 def _hid_something(record: Record) -> bool:

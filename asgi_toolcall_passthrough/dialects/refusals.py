@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from ..wire.values import UNREADABLE, parse
 from .base import Need
-from .inspect import strings
+from .field_values import strings
 
 # Gateways between us and the vendor have been seen to turn its 400 into the last three.
 STATUSES = frozenset({400, 404, 413, 422, 424, 429, 500})

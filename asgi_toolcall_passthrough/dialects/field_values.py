@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any
 
-from .layout import is_misplaced
+from .block_order import is_misplaced
 from .turns import Field
 
 SKIP_VALIDATION = "skip_thought_signature_validator"

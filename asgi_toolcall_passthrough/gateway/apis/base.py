@@ -28,8 +28,8 @@ class Composer(ABC):
 
     ping: ClassVar[bytes] = b": ping\n\n"
 
-    def __init__(self, shape: "Shape", declared: Mapping[str, Declared]) -> None:
-        self.shape, self.declared = shape, declared
+    def __init__(self, api: "LoopApi", declared: Mapping[str, Declared]) -> None:
+        self.api, self.declared = api, declared
         self.rounds = 0
         self.earlier: list[Object] = []
         """The parts of earlier rounds that the client is shown, and the native searches."""
@@ -62,14 +62,14 @@ class Composer(ABC):
         return _add(self._earlier_usage, self.usage)
 
     def is_ours(self, part: Object) -> bool:
-        call = self.shape.call_of(part)
+        call = self.api.call_of(part)
         return call is not None and call.name in self.declared
 
     def visible_parts(self) -> list[Object]:
         return [part for part in self.parts() if not self.is_ours(part)]
 
     def has_client_calls(self) -> bool:
-        return any(map(self.shape.call_of, self.visible_parts()))
+        return any(map(self.api.call_of, self.visible_parts()))
 
     @property
     def is_untouched(self) -> bool:
@@ -115,7 +115,7 @@ class Composer(ABC):
         return None
 
 
-class Shape(ABC):
+class LoopApi(ABC):
     composer: ClassVar[type[Composer]]
     search_mark: ClassVar[str] = ""
     """Opens the id of each native search that we showed."""

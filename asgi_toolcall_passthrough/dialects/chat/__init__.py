@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 from msgspec import Raw, field
 
-from ..wire.values import Inside, Json, Object, decoder, parse, splice
-from .base import Dialect, Need, Request, Role
-from .chat_calls import STANDARD_KEYS, extra_keys, name_and_arguments
-from .chat_merge import ChatMerger, message_field
-from .inspect import SIGNATURE_KEYS, SKIP_VALIDATION, is_base64, thought_signature
-from .turns import Field, Turn, content_pieces, content_text, field_edits, make_call, make_turn
+from ...wire.values import Inside, Json, Object, decoder, parse, splice
+from ..base import Dialect, Need, Request, Role
+from ..field_values import SIGNATURE_KEYS, SKIP_VALIDATION, is_base64, thought_signature
+from ..turns import Field, Turn, content_pieces, content_text, field_edits, make_call, make_turn
+from .assembler import ChatAssembler, message_field
+from .calls import STANDARD_KEYS, extra_keys, name_and_arguments
 
 MESSAGE_FIELDS = (
     "extra_content",
@@ -75,8 +75,8 @@ class Chat(Dialect):
             edits["tool_calls"] = Inside({position: Inside(keys) for position, keys in by_call.items()})
         return [splice(entries[0], edits)]
 
-    def merger(self) -> ChatMerger:
-        return ChatMerger(self._message_fields)
+    def assembler(self) -> ChatAssembler:
+        return ChatAssembler(self._message_fields)
 
     def error(self, status: int, message: str) -> Object:
         return openai_error(status, message)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...dialects.anthropic import EVENT, blocks_of
+from ...dialects.messages import EVENT, blocks_of
 from ...wire import sse
 from ...wire.values import UNREADABLE, Object, dump, parse, splice, unmask, view
 from ..calls import Declared, ToolCall
@@ -14,8 +14,8 @@ from ..tools import Outcome, Tool
 from .base import (
     SEARCH_NAME,
     Composer,
+    LoopApi,
     Refusal,
-    Shape,
     function_for,
     renumbered,
     request_domains,
@@ -33,8 +33,8 @@ def _frame(kind: str, **data: Any) -> bytes:
 class _MessagesComposer(Composer):
     ping = _frame("ping")
 
-    def __init__(self, shape: Shape, declared: Mapping[str, Declared]) -> None:
-        super().__init__(shape, declared)
+    def __init__(self, api: LoopApi, declared: Mapping[str, Declared]) -> None:
+        super().__init__(api, declared)
         self._searches = 0
 
     def begin_round(self) -> None:
@@ -114,7 +114,7 @@ class _MessagesComposer(Composer):
 
     def search_begins(self, call: ToolCall) -> bytes:
         arguments = call.arguments if isinstance(call.arguments, dict) else {}
-        block = {"type": "server_tool_use", "id": self.shape.new_search_id(), "name": call.name, "input": {}}
+        block = {"type": "server_tool_use", "id": self.api.new_search_id(), "name": call.name, "input": {}}
         delta = {"type": "input_json_delta", "partial_json": dump(arguments).decode()}
         return self._show(block | {"input": arguments}, block, delta)
 
@@ -178,7 +178,7 @@ def _echoed_hit(result: Object) -> Hit:
     return Hit(result.get("title") or "", result.get("url") or "", snippet, result.get("page_age"))
 
 
-class MessagesShape(Shape):
+class MessagesLoopApi(LoopApi):
     composer = _MessagesComposer
     search_mark = "srvtoolu_gateway_"
 

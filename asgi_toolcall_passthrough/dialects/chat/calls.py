@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..wire.values import UNREADABLE, Object, encode, parse
-from .turns import Call, make_call
+from ...wire.values import UNREADABLE, Object, encode, parse
+from ..turns import Call, make_call
 
 STANDARD_KEYS = frozenset({"custom", "function", "id", "index", "type"})
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..wire.values import Object, decoder
-from .base import Merger, decoded
-from .chat_calls import CallTracker
-from .inspect import is_base64
-from .turns import Field, Text, Turn, content_text, make_turn
+from ...wire.values import Object, decoder
+from ..base import Assembler, decoded
+from ..field_values import is_base64
+from ..turns import Field, Text, Turn, content_text, make_turn
+from .calls import CallTracker
 
 DONE = b"[DONE]"
 # The key that holds the text, for each type of block that streams in fragments.
@@ -121,7 +121,7 @@ def _repeats_token(first: str, value: str) -> bool:
     return value == first and len(value) >= 16 and is_base64(value)
 
 
-class ChatMerger(Merger):
+class ChatAssembler(Assembler):
     ending = re.compile(rb'finish_reason"\s*:\s*"[^"]')
 
     def __init__(self, field_names: frozenset[str]) -> None:
