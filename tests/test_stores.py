@@ -1,5 +1,6 @@
 """Each store, through the middleware and through the `Store` interface."""
 
+import contextlib
 import logging
 import os
 import shutil
@@ -62,6 +63,31 @@ def test_a_key_keeps_its_newest_eight_values_until_purged(url):
     store.purge()
     store.close()
     assert store.read([b"a"]) == [[]]
+
+
+def bytes_held(store, url):
+    if isinstance(store, SQLiteStore):
+        with contextlib.closing(sqlite3.connect(store.path)) as database:
+            return database.execute("SELECT sum(length(value)) FROM records").fetchone()[0]
+    with redis.Redis.from_url(url) as admin:
+        return sum(admin.memory_usage(key, samples=0) for key in admin.scan_iter())
+
+
+def test_a_value_is_kept_once_however_many_keys_it_has_or_gains(url):
+    value, keys = os.urandom(400_000), [b"%d" % n for n in range(200)]
+    store = open_store(url + "?max_bytes=700000" * (url == "memory://"))
+    store.write([Entry([b"older"], b"kept"), Entry(keys[:100], value)])
+    store.write([Entry([keys[0], *keys[100:]], value)])
+    assert store.read([b"older", keys[0], keys[99], keys[199]]) == [[b"kept"], [value], [value], [value]]
+    assert url == "memory://" or bytes_held(store, url) < 700_000
+
+
+def test_redis_lists_of_format_1_are_read_beside_newer_values(redis_server):
+    store = open_store(redis_server.url)
+    with redis.Redis.from_url(redis_server.url) as admin:
+        admin.lpush(b"toolcall-passthrough:" + b"key".hex().encode(), b"\x01old")
+    store.write([Entry([b"key"], b"\x01new")])
+    assert store.read([b"key"]) == [[b"\x01new", b"\x01old"]]
 
 
 def test_a_value_lives_for_max_age_from_its_last_use(url):

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from xxhash import xxh3_128_hexdigest
+
 VALUES_PER_KEY = 8
 MAX_AGE = 7 * 24 * 3600.0
 
@@ -29,7 +31,10 @@ class Store(ABC):
 
     @abstractmethod
     def write(self, entries: Sequence[Entry]) -> None:
-        """Add each value under each of its keys."""
+        """Add each value under each of its keys.
+
+        A value that is already stored under its first key is being given more keys, and need not be stored again.
+        """
 
     @abstractmethod
     def purge(self) -> None:
@@ -49,6 +54,11 @@ class Store(ABC):
     def refresh_after(self) -> float:
         """A read extends a value's life at most this often: daily, by default."""
         return self.max_age / 7
+
+
+def name_of(value: bytes) -> str:
+    """For a store that keeps a value once, and only this name under each of its keys."""
+    return xxh3_128_hexdigest(value)
 
 
 def positive(name: str, value: object) -> None:

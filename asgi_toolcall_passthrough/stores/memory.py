@@ -2,43 +2,53 @@
 
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 from cachetools import TTLCache
 
-from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, positive
+from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, name_of, positive
 
-_KEY_OVERHEAD = 500
+_OVERHEAD = 450
+"""About what one item of the cache weighs, besides a value's bytes."""
 
 
 class MemoryStore(Store):
+    """One bounded cache holds each value under its name, and each key with the names of its values."""
+
     def __init__(self, *, max_bytes: int = 64 * 1024 * 1024, max_age: float = MAX_AGE) -> None:
         positive("max_bytes", max_bytes)
         positive("max_age", max_age)
         self.max_age = max_age
-        self._values: TTLCache[bytes, list[bytes]] = TTLCache(max_bytes, max_age, getsizeof=_weigh)
+        self._items: TTLCache[bytes | str, Any] = TTLCache(max_bytes, max_age, getsizeof=_weigh)
         self._lock = threading.Lock()
 
     def read(self, keys: Sequence[bytes]) -> list[list[bytes]]:
         with self._lock:
-            found = [self._values.get(key, []) for key in keys]
-            self._values.update((key, values) for key, values in zip(keys, found, strict=True) if values)
-        return found
+            return [[value for name in self._use(key) or () if (value := self._use(name))] for key in keys]
+
+    def _use(self, key: bytes | str) -> Any:
+        if (item := self._items.get(key)) is not None:
+            self._items[key] = item  # starts its life anew
+        return item
 
     def write(self, entries: Sequence[Entry]) -> None:
         with self._lock:
             for keys, value in entries:
+                if _weigh(value) > self._items.maxsize:
+                    continue
+                name = name_of(value)
+                self._items[name] = value
                 for key in keys:
-                    values = [value, *self._values.pop(key, ())][:VALUES_PER_KEY]
-                    if _weigh(values) <= self._values.maxsize:
-                        self._values[key] = values
+                    if name not in (names := self._items.get(key, ())):
+                        self._items[key] = (name, *names)[:VALUES_PER_KEY]
 
     def purge(self) -> None:
         with self._lock:
-            self._values.clear()
+            self._items.clear()
 
     read_nowait = read
     write_nowait = write
 
 
-def _weigh(values: list[bytes]) -> int:
-    return _KEY_OVERHEAD + sum(map(len, values))
+def _weigh(item: bytes | tuple[str, ...]) -> int:
+    return _OVERHEAD + len(item)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, positive
+from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, name_of, positive
 
 try:
     import redis
@@ -14,11 +14,15 @@ except ImportError as error:
     raise ImportError("store: Redis needs this package's `redis` extra") from error
 
 _PREFIX = b"toolcall-passthrough:"
+_VALUE_PREFIX = _PREFIX + b"value:"
 _SOCKET_TIMEOUT = 1.0
 
 
 class RedisStore(Store):
-    """Uses the blocking client, which serves asyncio, trio and threads alike and belongs to no event loop."""
+    """Each value is a Redis string, and each key is a list of the names of such strings.
+
+    Uses the blocking client, which serves asyncio, trio and threads alike and belongs to no event loop.
+    """
 
     def __init__(self, url: str, *, max_age: float = MAX_AGE) -> None:
         positive("max_age", max_age)
@@ -49,20 +53,32 @@ class RedisStore(Store):
         batch = self._connect().pipeline(transaction=False)
         for name in names:
             batch.lrange(name, 0, -1)
+        lists = batch.execute()
+
+        used = [name for name, items in zip(names, lists, strict=True) if items]
+        references = list({item for items in lists for item in items if item.startswith(_VALUE_PREFIX)})
+        for name in references:
+            batch.get(name)
+        for name in (*used, *references):
             batch.pttl(name)
         replies = batch.execute()
+        values = dict(zip(references, replies, strict=False))
+
         fresh = (self.max_age - self.refresh_after) * 1000
-        if aged := [name for name, left in zip(names, replies[1::2], strict=True) if -1 <= left < fresh]:
-            for name in aged:
+        for name, time_left in zip((*used, *references), replies[len(references) :], strict=True):
+            if -1 <= time_left < fresh:
                 batch.pexpire(name, self._milliseconds)
-            batch.execute(raise_on_error=False)
-        return list(replies[::2])
+        batch.execute(raise_on_error=False)
+        # In format 1, a list holds the values themselves.
+        return [[value for item in dict.fromkeys(items) if (value := values.get(item, item))] for items in lists]
 
     def write(self, entries: Sequence[Entry]) -> None:
         batch = self._connect().pipeline(transaction=False)
         for keys, value in entries:
+            reference = _VALUE_PREFIX + name_of(value).encode()
+            batch.set(reference, value, px=self._milliseconds)
             for name in map(_name, keys):
-                batch.lpush(name, value)
+                batch.lpush(name, reference)
                 batch.ltrim(name, 0, VALUES_PER_KEY - 1)
                 batch.pexpire(name, self._milliseconds)
         batch.execute()

@@ -29,6 +29,10 @@ SELECT column1, id, expires, value FROM (VALUES %s) JOIN records
 ON id IN (SELECT record FROM keys WHERE key = column1 ORDER BY record DESC LIMIT {VALUES_PER_KEY})
 WHERE expires > ?
 """
+_FIND = f"""
+SELECT id, keys FROM records
+WHERE id IN (SELECT record FROM keys WHERE key = ? ORDER BY record DESC LIMIT {VALUES_PER_KEY}) AND value = ?
+"""
 _BATCH = 400
 _INLINE_BYTES = 1024 * 1024
 _PAGES_PER_WRITE = 6 * 4096
@@ -163,7 +167,11 @@ class SQLiteStore(Store):
         database.execute("BEGIN IMMEDIATE")
         for keys, value in entries:
             names = b"".join([bytes((len(key),)) + key for key in keys])
-            row = database.execute("INSERT INTO records VALUES (NULL,?,?,?)", (expires, names, value)).lastrowid
+            if stored := database.execute(_FIND, (keys[0], value)).fetchone():
+                row = stored[0]
+                database.execute("UPDATE records SET expires=?, keys=? WHERE id=?", (expires, stored[1] + names, row))
+            else:
+                row = database.execute("INSERT INTO records VALUES (NULL,?,?,?)", (expires, names, value)).lastrowid
             database.executemany("INSERT OR IGNORE INTO keys VALUES (?,?)", [(key, row) for key in keys])
             self._written += len(value) + _PAGES_PER_WRITE
         database.execute("COMMIT")
