@@ -22,6 +22,7 @@ MESSAGE_FIELDS = (
     "reasoning_text",
     "thinking_blocks",
 )
+STANDARD_MESSAGE_KEYS = frozenset({"content", "name", "role", "tool_call_id", "tool_calls"})
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "tool": Role.TOOL, "function": Role.TOOL}
 
 
