@@ -1,5 +1,6 @@
 """Give LLM vendors back the opaque state that proxies and clients drop."""
 
+from .edges.context import RequestHandle, current_request
 from .events import Event, EventKind
 from .gateway.backends import Brave, SearXNG, Tavily, YouCom
 from .gateway.mcp import mcp_tools
@@ -7,7 +8,6 @@ from .gateway.search import Hit, SearchBackend, WebSearch
 from .gateway.tools import Tool, ToolError
 from .middleware import ToolCallPassthroughMiddleware
 from .stores import MemoryStore, SQLiteStore, Store
-from .taps.context import RequestHandle, current_request
 
 __all__ = [
     "Brave",

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from asgiref.compatibility import double_to_single_callable
 
-from .wire.sse import TooLarge
+from .wire.framing import TooLarge
 from .wire.values import dump
 
 Scope = MutableMapping[str, Any]

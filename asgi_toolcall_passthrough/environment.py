@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from .asgi import App, header
+from .edges.callers import TenantOf
 from .events import Listener
 from .gateway.backends import Brave, SearXNG, Tavily, YouCom
 from .gateway.search import SearchBackend, WebSearch
 from .gateway.tools import Tool
 from .middleware import ToolCallPassthroughMiddleware
-from .tenants import TenantOf
 
 PREFIX = "TOOLCALL_PASSTHROUGH_"
 _KEYED_BACKENDS: dict[str, Callable[[str], SearchBackend]] = {"brave": Brave, "tavily": Tavily, "youcom": YouCom}
@@ -63,6 +63,7 @@ _OPTIONS: list[tuple[str, str, Callable[[str], Any]]] = [
     ("SAME_ORIGIN", "same_origin", lambda text: [_words(group) for group in text.split(";")]),
     ("RECOVER", "recover", _switch),
     ("OBSERVE", "observe", _switch),
+    ("TAG_IDS", "tag_ids", _switch),
     ("METRICS", "on_event", _metrics),
     ("MAX_BODY_BYTES", "max_body_bytes", int),
     ("CACHE_BYTES", "cache_bytes", int),

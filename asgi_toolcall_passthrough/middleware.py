@@ -1,4 +1,4 @@
-"""The middleware: its options, and the routing of each request."""
+"""The middleware: what it is made of, and where each request goes."""
 
 from collections.abc import Awaitable
 from dataclasses import dataclass
@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from .asgi import START, App, Message, Receive, Scope, Send, as_asgi3, read_body, replay, send_json
 from .dialects import Dialects
 from .dialects.base import Dialect
+from .edges.callers import name_tenant
+from .edges.client import WRAPPED, respond
+from .edges.context import RequestContext, RequestHandle, Worker
 from .events import EventKind, Reporter, describe
 from .gateway.calls import Limits
 from .gateway.gateway import COUNT_TOKENS, Gateway
 from .ledger.cache import Cache
-from .ledger.identity import Origins
-from .ledger.shelf import Shelf
-from .ledger.visit import Ledger, Visit
+from .ledger.incremental import IncrementalPlanner
+from .ledger.origins import Origins
+from .ledger.repository import Repository
 from .options import Options
-from .responder import WRAPPED, respond
 from .stores import open_store
 from .stores.guard import GuardedStore
 from .taps import install_taps
-from .taps.context import RequestHandle
-from .tenants import name_tenant
-from .wire.sse import TooLarge
+from .wire.framing import TooLarge
 
 
 @dataclass(eq=False, repr=False)
@@ -42,16 +42,16 @@ class ToolCallPassthroughMiddleware(Options):
         )
         self._gateway = Gateway(self.tools, limits) if self.tools else None
         report, cache = Reporter([self.on_event] if self.on_event else []), Cache(self.cache_bytes)
-        shelf = Shelf(GuardedStore(open_store(self.store), report), cache, report)
-        self._ledger = Ledger(
-            Dialects(self.fields),
-            Origins(self.same_origin),
-            shelf,
-            cache,
-            report,
-            self.recover,
-            self.observe,
-            self.max_body_bytes,
+        self._worker = Worker(
+            dialects=Dialects(self.fields),
+            origins=Origins(self.same_origin),
+            planner=IncrementalPlanner(cache),
+            repository=Repository(GuardedStore(open_store(self.store), report), cache, report),
+            report=report,
+            recover=self.recover,
+            observe=self.observe,
+            tag_ids=self.tag_ids,
+            max_body_bytes=self.max_body_bytes,
         )
         install_taps()
 
@@ -60,7 +60,7 @@ class ToolCallPassthroughMiddleware(Options):
         dialect = None
         if scope["type"] == "http" and scope["method"] == "POST" and (self._gateway or not is_wrapped):
             path = scope["path"].removesuffix(COUNT_TOKENS) if self._gateway else scope["path"]
-            dialect = self._ledger.dialects.for_path(path)
+            dialect = self._worker.dialects.for_path(path)
         if dialect and (tenant := self._name_tenant(scope)):
             await self._serve(dialect, tenant, scope, receive, send)
         elif is_wrapped:
@@ -72,44 +72,44 @@ class ToolCallPassthroughMiddleware(Options):
 
     def close(self) -> None:
         """Let go of the store's connections. Not needed at exit, and a later request opens them again."""
-        self._ledger.shelf.store.close()
+        self._worker.repository.store.close()
 
     def _name_tenant(self, scope: Scope) -> bytes | None:
         try:
             return name_tenant(scope, self.tenant)
         except Exception as error:
-            self._ledger.report(EventKind.FAULT, detail=f"tenant failed ({describe(error)}); the request was passed on")
+            self._worker.report(EventKind.FAULT, detail=f"tenant failed ({describe(error)}); the request was passed on")
             return None
 
     async def _serve(self, dialect: Dialect, tenant: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        ledger = self._ledger
+        worker = self._worker
         try:
-            body = await read_body(scope, receive, ledger.max_body_bytes)
+            body = await read_body(scope, receive, worker.max_body_bytes)
         except TooLarge as error:
-            if ledger.observe:
-                ledger.report(
+            if worker.observe:
+                worker.report(
                     EventKind.SKIPPED, 1, dialect.name, "a request is over max_body_bytes, and would get a 413"
                 )
                 await self.app(scope, replay(b"".join(error.args[0]), receive, more=error.args[1]), send)
                 return
             message = (
-                f"The request body is over this gateway's limit of {ledger.max_body_bytes} bytes (max_body_bytes)."
+                f"The request body is over this gateway's limit of {worker.max_body_bytes} bytes (max_body_bytes)."
             )
             await send_json(send, 413, dialect.error(413, message))
             return
         if body is None:
             return
-        visit = Visit(ledger, tenant)
+        context = RequestContext(worker, tenant)
         serve = self._gateway.serve if self._gateway else respond
-        await serve(self.app, visit, dialect, body, scope, receive, _with_counts(send, visit))
+        await serve(self.app, context, dialect, body, scope, receive, _with_counts(send, context))
 
 
-def _with_counts(send: Send, visit: Visit) -> Send:
+def _with_counts(send: Send, context: RequestContext) -> Send:
     # Not a coroutine itself, which spares every frame of a stream one.
     def counted(message: Message) -> Awaitable[None]:
-        if message["type"] == START and visit.counts:
+        if message["type"] == START and context.counts:
             summary = ", ".join(
-                ["observe"] * visit.ledger.observe + [f"{kind}={n}" for kind, n in visit.counts.items()]
+                ["observe"] * context.worker.observe + [f"{kind}={n}" for kind, n in context.counts.items()]
             )
             message = {
                 **message,

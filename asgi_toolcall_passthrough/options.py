@@ -9,10 +9,10 @@ import msgspec
 from msgspec import Meta
 
 from .dialects.chat import STANDARD_MESSAGE_KEYS
+from .edges.callers import TenantOf
 from .events import Listener
 from .gateway.tools import Tool
 from .stores import Store
-from .tenants import TenantOf
 
 _MIB = 1024 * 1024
 _Name = Annotated[str, Meta(min_length=1)]
@@ -27,6 +27,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "same_origin": (list[list[_Host]], 'a list of lists of hosts, such as [["eu.example.com", "us.example.com:8443"]]'),
     "recover": _SWITCH,
     "observe": _SWITCH,
+    "tag_ids": _SWITCH,
     "max_body_bytes": _COUNT,
     "cache_bytes": _AMOUNT,
     "max_rounds": _COUNT,
@@ -47,6 +48,7 @@ class Options:
     same_origin: Iterable[Iterable[str]] = ()
     recover: bool = True
     observe: bool = False
+    tag_ids: bool = True
     on_event: Listener | None = None
     max_body_bytes: int = 128 * _MIB
     cache_bytes: int = 64 * _MIB

@@ -1,42 +1,39 @@
-"""What an API must tell us: how to read a history, how to merge a reply, and how to put fields back."""
+"""What an API must tell us: how to read a history and a reply, how to put fields back, and how it refuses them."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 from msgspec import Raw, Struct
 
 from ..wire.document import Document
-from ..wire.values import UNREADABLE, Json, Object, mask
+from ..wire.framing import Framing
+from ..wire.json_objects import JsonObjects
+from ..wire.sse import EventStream
+from ..wire.values import BOM, Json, Object, Path, parse, splice_at
+from .assembler import Assembler
+from .refusals import Need, Wording
 from .turns import Field, Turn
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from .reader import ClientEditor, VendorReplies
 
 
 class Role(Enum):
     SYSTEM = auto()
     USER = auto()
     TOOL = auto()
+    TOOL_AND_USER = auto()
+    """Results, and words of the user, in one entry."""
     ASSISTANT = auto()
 
 
-class Need(Enum):
-    """What a vendor can complain about."""
-
-    SIGNATURE = auto()
-    DETAILS = auto()
-    """A Gemini signature, in OpenRouter's form."""
-    REASONING = auto()
-    """Readable reasoning."""
-    THINKING = auto()
-    """Signed or encrypted blocks."""
-    PAIRING = auto()
-    """Item ids that point to reasoning."""
-    ANY = auto()
+def user_role(results: int, parts: int) -> Role:
+    """For an API that sends results in the user's entries: the role of one with so many results among its parts."""
+    return Role.USER if not results else Role.TOOL if results == parts else Role.TOOL_AND_USER
 
 
 class Request(Struct, kw_only=True):
@@ -48,36 +45,22 @@ class Request(Struct, kw_only=True):
     tools: Raw = msgspec.field(default_factory=Raw)
     continues: Any = None
     """Names history that the vendor keeps."""
+    conversation: Any = None
+    """The same, if the name stays from one request to the next."""
+    user: Any = None
+    safety_identifier: Any = None
+    metadata: Any = None
 
+    @property
+    def asks_for_state(self) -> bool:
+        """Then the vendor is one that issues state, even if its first replies have none."""
+        return False
 
-class Assembler(ABC):
-    """Builds the turns of one reply, holding only their calls and vendor fields."""
-
-    ending: ClassVar[re.Pattern[bytes]]
-    """Found in every frame that ends a turn. Other frames can wait, and are parsed in batches."""
-    ended = False
-    """Every turn has ended. A field may still follow."""
-
-    @abstractmethod
-    def add(self, payloads: Sequence[bytes]) -> None:
-        """Take stream events, or one buffered reply."""
-
-    @abstractmethod
-    def turns(self, *, unfinished: bool) -> dict[int, Turn]:
-        """The turns that have ended, by choice. With `unfinished`, the others too."""
-
-
-def decoded(payloads: Iterable[bytes], shape: msgspec.json.Decoder[T]) -> list[T]:
-    """The payloads that fit the shape. Streams also hold comments, `[DONE]` and events of no concern to us."""
-    values: list[T] = []
-    decode = shape.decode
-    for payload in filter(None, payloads):
-        try:
-            values.append(decode(payload))
-        except UNREADABLE:
-            with suppress(*UNREADABLE):
-                values.append(shape.decode(mask(payload)))
-    return values
+    @property
+    def end_user(self) -> list[Any]:
+        """Each of the ways in which a body can say whom it is sent for."""
+        user_id = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
+        return [self.user, self.safety_identifier, user_id]
 
 
 class Dialect(ABC):
@@ -90,27 +73,42 @@ class Dialect(ABC):
     """Assistant entries that follow each other make one turn."""
     field_names: ClassVar[dict[Need, tuple[str, ...]]]
     """The fields that a complaint is about."""
+    refusals: ClassVar[Sequence[Wording]] = ()
+    """What only this API's vendors say. `refusals.py` has what any gateway may pass on."""
+    no_id: ClassVar[Any] = ""
+    """What stands in the place of the id of a call that has none."""
+    user_marker: ClassVar[bytes] = b'"user"'
+    """Bytes that every user message holds."""
+    cache_marker: ClassVar[bytes] = b'"cache_control"'
+    """Bytes that clients put on their last entries, and move on with each request."""
+
+    # Reading a request
 
     def open(self, body: bytes, text: bytes) -> Document:
         return Document(body, text, self.request_shape, self.history_key)
 
     @abstractmethod
-    def read_entry(self, entry: Raw) -> tuple[Role, list[Any]]:
+    def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:
         """Whose entry it is, and its content as bytes, or for the assistant the parts that `read_turn` takes."""
 
     @abstractmethod
     def read_turn(self, parts: list[Any]) -> Turn: ...
 
     @abstractmethod
+    def ids_in(self, entry: Any) -> dict[Path, Any]:
+        """The ids on an entry's calls and results, by where they stand."""
+
+    # Editing a request
+
+    @abstractmethod
     def write_turn(self, entries: Sequence[Raw], turn: Turn, fields: Sequence[Field]) -> Sequence[Json]:
         """The turn's entries, changed so that its vendor fields are `fields`."""
 
-    @abstractmethod
-    def assembler(self) -> Assembler: ...
-
-    @abstractmethod
-    def error(self, status: int, message: str) -> Object:
-        """An error body of ours, in this API's shape."""
+    def with_ids(self, entry: Raw, rename: Callable[[str], str]) -> Raw:
+        """The entry with other ids on its calls and results."""
+        ids = {path: old for path, old in self.ids_in(parse(entry)).items() if isinstance(old, str)}
+        edits = {path: new or self.no_id for path, old in ids.items() if (new := rename(old)) != old}
+        return Raw(splice_at(entry, edits)) if edits else entry
 
     def adopt(self, field: Field) -> Field | None:
         """The signature in a field of any dialect, alone and as this one writes it. None if it has no place here."""
@@ -123,3 +121,26 @@ class Dialect(ABC):
     def without_thinking(self, body: bytes) -> bytes:
         """The request with thinking off, for a vendor that takes no stand-in."""
         return body
+
+    # Replies
+
+    def framing(self, opening: bytes, limit: int) -> Framing | None:
+        """How to cut a reply that starts with these bytes. None if they do not tell yet.
+
+        Content-Type cannot be trusted: proxies label carelessly, and Gemini's streamed array is JSON too.
+        """
+        first = opening.lstrip(BOM + b" \t\r\n")[:1]
+        if not first:
+            return None
+        return JsonObjects(limit) if first in b"{[" else EventStream(limit)
+
+    @abstractmethod
+    def assembler(self) -> Assembler: ...
+
+    def client_editor(self, upstream: "VendorReplies", limit: int) -> "ClientEditor | None":
+        """For an API whose clients can carry vendor state that the proxy dropped."""
+        return None
+
+    @abstractmethod
+    def error(self, status: int, message: str) -> Object:
+        """An error body of ours, in this API's shape."""

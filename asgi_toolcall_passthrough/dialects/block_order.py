@@ -10,16 +10,23 @@ from typing import TypeVar
 T = TypeVar("T")
 OURS = ""
 TEXT = "text"
+_CALL = "call "
 
 
 def call_kind(name: str) -> str:
-    return f"call {name}"
+    return f"{_CALL}{name}"
 
 
 def align(issued: Sequence[str], present: Sequence[str]) -> dict[int, int]:
     """Map the positions of issued blocks to those of the same blocks now. Ours take no part."""
+    if len(_calls(issued)) == len(_calls(present)) and _calls(issued) != _calls(present):  # the client renamed a tool
+        issued, present = ([_CALL if kind.startswith(_CALL) else kind for kind in each] for each in (issued, present))
     now = {label: position for position, label in _labels(present)}
     return {position: now[label] for position, label in _labels(issued) if label in now}
+
+
+def _calls(layout: Sequence[str]) -> list[str]:
+    return sorted(kind for kind in layout if kind.startswith(_CALL))
 
 
 def places(issued: Sequence[str], others: Sequence[str]) -> list[int]:

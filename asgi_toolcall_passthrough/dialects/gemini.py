@@ -7,15 +7,20 @@ from typing import Any, ClassVar
 from msgspec import Raw, Struct, field
 from xxhash import xxh3_64_hexdigest
 
-from ..wire.values import REMOVE, Json, Object, decoder, elements, encode_sorted, members, parse, splice
-from .base import Assembler, Dialect, Need, Request, Role, decoded
+from ..wire.values import REMOVE, Json, Object, Path, decoder, elements, encode_sorted, members, parse, splice
+from .assembler import Assembler, IdPlace, decoded
+from .base import Dialect, Request, Role, user_role
 from .block_order import OURS, TEXT, align, call_kind, interleave, places
 from .field_values import SIGNATURE_KEYS, SKIP_VALIDATION, is_base64, one_alphabet, thought_signature
+from .refusals import Need
 from .turns import Call, Field, Text, Turn, content_pieces, field_edits, make_call, make_turn
 
 SIGNATURE = "thoughtSignature"
 _THOUGHT, _EMPTY = "thought", "empty"
 _EMPTY_PART = {"text": ""}
+_CALL_KEYS = ("functionCall", "function_call")
+_KEYS_WITH_ID = (*_CALL_KEYS, "functionResponse", "function_response")
+_IS_URGENT = re.compile(rb'"f(?:inishReason|unctionCall|unction_call)"').search
 
 
 class _Request(Request, kw_only=True):
@@ -77,11 +82,17 @@ class _Builder:
     def __init__(self) -> None:
         self.text = Text()
         self.ended = False
-        self._calls: list[Object] = []
+        self.calls: list[Object] = []
         self._fields: dict[int, Field] = {}
         self._kinds: list[str] = []
         self._loose: list[str] = []
+        """The signatures on parts that are not calls."""
         self._homes: list[list[Any]] = []
+        """For each of them: its part's position in `_kinds`, a digest of its text, and a part to carry it instead."""
+
+    @property
+    def has_signature(self) -> bool:
+        return bool(self._fields or self._loose)
 
     def add(self, spelled: Object) -> None:
         part = spelled if len(spelled) == 1 and "text" in spelled else _plain(spelled)
@@ -102,17 +113,17 @@ class _Builder:
             self._homes.append([len(self._kinds) - 1, _text_digest(part), carrier])
 
     def _add_call(self, call: Object, kind: str, signature: Any) -> None:
-        if call.get("name") or not self._calls:
-            self._calls.append(call | {"args": call.get("args") or {}})
+        if call.get("name") or not self.calls:
+            self.calls.append(call | {"args": call.get("args") or {}})
             self._kinds.append(kind)
         for piece in call.get("partialArgs") or ():
-            _add_argument_piece(self._calls[-1]["args"], piece)
+            _add_argument_piece(self.calls[-1]["args"], piece)
         if signature is not None:
-            position = len(self._calls) - 1
+            position = len(self.calls) - 1
             self._fields.setdefault(position, Field(SIGNATURE, signature, position))
 
     def turn(self) -> Turn:
-        calls: list[Call] = [make_call(call.get("id"), call["name"], call["args"]) for call in self._calls]
+        calls: list[Call] = [make_call(call.get("id"), call["name"], call["args"]) for call in self.calls]
         notes = {"kinds": list(self._kinds), "homes": list(self._homes)}
         loose = [Field(SIGNATURE, list(self._loose), notes=notes)] if self._loose else []
         return make_turn(calls, self.text, [*loose, *self._fields.values()])
@@ -135,23 +146,42 @@ def _add_argument_piece(arguments: Any, piece: Object) -> None:
 
 
 class _GeminiAssembler(Assembler):
-    ending = re.compile(rb'"finishReason"')
-
     def __init__(self) -> None:
+        super().__init__()
         self._builders: dict[int, _Builder] = {}
+        self._id_places: list[IdPlace] = []
+
+    def is_urgent(self, run: bytes) -> object:
+        return _IS_URGENT(run)
 
     def add(self, payloads: Sequence[bytes]) -> None:
         builders = self._builders
+        self._id_places = []
         for reply in decoded(payloads, _REPLY):
-            for candidate in reply.candidates:
+            for place, candidate in enumerate(reply.candidates):
                 builder = builders.get(candidate.index) or builders.setdefault(candidate.index, _Builder())
-                for part in (candidate.content and candidate.content.parts) or ():
+                for at, part in enumerate((candidate.content and candidate.content.parts) or ()):
                     builder.add(part)
+                    if "text" not in part:
+                        self._note_id(candidate.index, ("candidates", place, "content", "parts", at), part)
                 if candidate.finish_reason:
                     builder.ended = True
         self.ended = bool(builders) and all(builder.ended for builder in builders.values())
         for builder in builders.values():
             builder.text.fold()
+
+    def _note_id(self, choice: int, path: Path, part: Object) -> None:
+        for key in _CALL_KEYS:
+            # A piece with no name goes on with the call before it.
+            if (call := part.get(key)) and (call.get("name") or call.get("id")):
+                position = len(self._builders[choice].calls) - 1
+                self._id_places.append(IdPlace(choice, position, (*path, key, "id"), call.get("id"), call.get("name")))
+
+    def id_places(self) -> list[IdPlace]:
+        return self._id_places
+
+    def has_fields(self) -> bool:
+        return any(builder.has_signature for builder in self._builders.values())
 
     def turns(self, *, unfinished: bool) -> dict[int, Turn]:
         return {index: builder.turn() for index, builder in self._builders.items() if builder.ended or unfinished}
@@ -187,19 +217,26 @@ class Gemini(Dialect):
     request_shape = decoder(_Request)
     joins_entries = True  # Google's SDKs keep each streamed chunk as an entry of its own
     field_names: ClassVar = {Need.SIGNATURE: (SIGNATURE,)}
+    no_id = REMOVE
 
-    def read_entry(self, entry: Raw) -> tuple[Role, list[Any]]:
-        content = parse(entry)
-        if content.get("role") == "model":
-            return Role.ASSISTANT, _parts_of(content)
-        role, pieces = Role.USER, []
-        for part in map(_plain, _parts_of(content)):
+    def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:
+        if entry.get("role") == "model":
+            return Role.ASSISTANT, _parts_of(entry)
+        parts, results, pieces = _parts_of(entry), 0, []
+        for part in map(_plain, parts):
             if response := part.get("functionresponse"):
-                role = Role.TOOL
+                results += 1
                 pieces.append(encode_sorted([response.get("response"), response.get("parts")]))
             else:
                 pieces += content_pieces({k: _plain(v) if isinstance(v, dict) else v for k, v in part.items()})
-        return role, pieces
+        return user_role(results, len(parts)), pieces
+
+    def ids_in(self, entry: Any) -> dict[Path, Any]:
+        ids: dict[Path, Any] = {}
+        for position, part in enumerate(_parts_of(entry)):
+            path: Path = ("parts", position) if isinstance(entry["parts"], list) else ("parts",)
+            ids |= {(*path, key, "id"): part[key].get("id") for key in _KEYS_WITH_ID if part.get(key)}
+        return ids
 
     def read_turn(self, parts: list[Any]) -> Turn:
         builder = _Builder()

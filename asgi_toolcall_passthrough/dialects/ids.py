@@ -1,33 +1,90 @@
-"""How much a tool-call id says about which call it is."""
+"""How much a tool-call id says about which call it is, and the tags that make a weak id say enough.
+
+A tag is `_tp`, 14 random letters and digits (83 bits), and 3 more that are a checksum of those. The checksum tells a
+tag from a vendor's own id, with no record.
+"""
 
 import re
-from enum import IntEnum
-
-from .turns import Call
+import secrets
+import string
+import zlib
+from collections.abc import Callable, Iterable
 
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
-_RUN = re.compile(r"[A-Za-z0-9]{6,}")
-# Words and a counter: `functions`, `toolCall12`, `000017`. Random ids of 8 or 9 characters can look like any word.
-_COUNTED = re.compile(r"(?:(?i:call|tool|functions?|use)+|(?!.{8,9}$)(?:[A-Z]?[a-z]{3,}+){0,3})0*\d{0,4}")
+_RUN = re.compile(r"[A-Za-z0-9]{16,}")
+_COUNTED = re.compile(r"(?:(?i:call|tool|functions?|use)+|(?:[A-Z]?[a-z]{3,}+){0,3})0*\d{0,4}")
+"""Words and a counter, such as `toolCall12`."""
+
+_TAG_START = "_tp"
+_TAG = re.compile(_TAG_START + r"([A-Za-z0-9]{14})([A-Za-z0-9]{3})")
+_DIGITS = string.digits + string.ascii_letters
 
 
-class Strength(IntEnum):
-    POSITIONAL = 0
-    SHORT = 1
-    UNIQUE = 2
+def long_id(call_id: str, name: str) -> str:
+    """The part of an id that no other call has: its tag, or all of it if it is long and random. Otherwise empty."""
+    return tag_in(call_id) or (call_id if _is_long_and_random(call_id, name) else "")
 
 
-def strength(call: Call) -> Strength:
+def _is_long_and_random(call_id: str, name: str) -> bool:
     # Kimi writes the tool's name into a positional id.
-    text = call.id[:256]
-    if len(call.name) > 3:
-        text = text.replace(call.name, "_").replace(call.name.replace("_", ""), "_")
-    level = Strength.POSITIONAL
+    text = call_id[:256]
+    if len(name) > 3:
+        text = text.replace(name, "_").replace(name.replace("_", ""), "_")
     for run in _RUN.findall(text):
+        # Now and then, a random run is all digits or has few kinds of character. The longer, the less that says.
         variety = len(set(run))
-        if variety > 2 and not _COUNTED.fullmatch(run):
-            if len(run) >= 16 and variety >= 8 and not run.isdigit() and "00000" not in run:
-                return Strength.UNIQUE
-            level = Strength.SHORT
+        is_varied = variety >= 6 if len(run) >= 24 else variety >= 8 and not run.isdigit()
+        if is_varied and "0000000" not in run and not _COUNTED.fullmatch(run):
+            return True
     uuid = _UUID.search(text) if "-" in text else None
-    return Strength.UNIQUE if uuid and len(set(uuid[0])) >= 8 else level
+    return bool(uuid and len(set(uuid[0])) >= 8)
+
+
+def tag_in(call_id: str) -> str:
+    """Not only at the end: LiteLLM appends a signature to an id."""
+    if _TAG_START in call_id:
+        for found in _TAG.finditer(call_id):
+            if found[2] == _checksum(found[1]):
+                return found[0]
+    return ""
+
+
+def without_tag(call_id: str) -> str:
+    tag = tag_in(call_id)
+    return call_id.replace(tag, "") if tag else call_id
+
+
+def _new_tag() -> str:
+    random = _spelled(secrets.randbits(128), 14)
+    return _TAG_START + random + _checksum(random)
+
+
+def _checksum(random: str) -> str:
+    return _spelled(zlib.crc32(random.encode()), 3)
+
+
+def _spelled(number: int, length: int) -> str:
+    digits = []
+    for _ in range(length):
+        number, digit = divmod(number, len(_DIGITS))
+        digits.append(_DIGITS[digit])
+    return "".join(digits)
+
+
+class IdTagger:
+    """Decides which ids of one reply get a tag."""
+
+    def __init__(self, ids_in_history: Iterable[str], *, issues_state: bool, is_on: bool) -> None:
+        """`issues_state`: this vendor has done so before."""
+        self._in_history = set(ids_in_history) if is_on else set()
+        self._in_reply: set[tuple[int, str]] = set()
+        self._issues_state, self._is_on = issues_state, is_on
+
+    def id_for(self, choice: int, call_id: str, name: str, reply_has_state: Callable[[], bool]) -> str:
+        if not self._is_on:
+            return call_id
+        is_usable = call_id and call_id not in self._in_history and (choice, call_id) not in self._in_reply
+        self._in_reply.add((choice, call_id))
+        if is_usable and (long_id(call_id, name) or not (self._issues_state or reply_has_state())):
+            return call_id
+        return call_id + _new_tag()

@@ -6,14 +6,18 @@ from typing import Any, ClassVar
 
 from msgspec import Raw, Struct, field
 
-from ..wire.values import Json, Object, decoder, elements, encode, members, parse, splice
-from .base import Assembler, Dialect, Need, Request, Role, decoded
+from ..wire.values import UNREADABLE, Json, Object, Path, decoder, elements, encode, members, parse, splice, unmask
+from .assembler import Assembler, IdPlace, decoded
+from .base import Dialect, Request, Role, user_role
 from .block_order import OURS, TEXT, call_kind, interleave, places
+from .refusals import Need
 from .turns import Field, Text, Turn, content_pieces, field_edits, make_call, make_turn
 
 THINKING = "thinking"
 _THINKING_TYPES = ("thinking", "redacted_thinking")
 _CALL_KEYS = frozenset({"cache_control", "id", "input", "name", "type"})
+_ID_KEYS = {"tool_use": "id", "tool_result": "tool_use_id"}
+_IS_URGENT = re.compile(rb'"(?:message_delta|message_stop|tool_use)"').search
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -27,6 +31,11 @@ _ERROR_TYPES = {
 
 class _Request(Request, kw_only=True):
     entries: list[Raw] = field(name="messages")
+    thinking: Any = None
+
+    @property
+    def asks_for_state(self) -> bool:
+        return isinstance(self.thinking, dict) and self.thinking.get("type") != "disabled"
 
 
 class Delta(Struct, gc=False):
@@ -34,6 +43,7 @@ class Delta(Struct, gc=False):
     thinking: str | None = None
     signature: str | None = None
     partial_json: str | None = None
+    citation: Object | None = None
 
 
 class StreamEvent(Struct, gc=False):
@@ -63,49 +73,87 @@ def _turn(blocks: Sequence[Object], text: Text | list[str], more: Sequence[Field
     return make_turn(calls, text, [*fields, *more])
 
 
-class _MessagesAssembler(Assembler):
-    ending = re.compile(rb'"message_(?:delta|stop)"')
-
-    def __init__(self) -> None:
+class MessagesAssembler(Assembler):
+    def __init__(self, *, keeps_text: bool = False) -> None:
+        super().__init__(keeps_text=keeps_text)
         self._text = Text()
         self._blocks: list[Object] = []
         self._fragments: list[list[str]] = []
-        self._open: dict[int, int] = {}
+        self._positions: dict[int, int] = {}
+        """In those two lists, by a block's index in the stream."""
+        self._call_count = 0
+        self._id_places: list[IdPlace] = []
+        self._has_thinking = False
+
+    def is_urgent(self, run: bytes) -> object:
+        return _IS_URGENT(run)
 
     def add(self, payloads: Sequence[bytes]) -> None:
+        self._id_places = []
         for event in decoded(payloads, EVENT):
-            if event.type == "content_block_delta" and (delta := event.delta):
-                if delta.text is not None:
-                    self._text.pieces.append(delta.text)
-                elif (position := self._open.get(event.index)) is not None:
-                    self._fragments[position].append(delta.thinking or delta.partial_json or "")
-                    if delta.signature:
-                        self._blocks[position]["signature"] = delta.signature
-            elif event.content_block:
-                self._open[event.index] = len(self._blocks)
-                self._begin(event.content_block)
-            elif event.type in ("message", "message_delta", "message_stop"):
-                for block in event.content or ():
-                    self._begin(block)
-                self.ended = True
+            self.take(event)
         self._text.fold()
 
-    def _begin(self, block: Object) -> None:
-        if block["type"] == TEXT:
+    def take(self, event: StreamEvent) -> None:
+        if event.type == "content_block_delta" and (delta := event.delta):
+            if delta.text is not None and not self.keeps_text:
+                self._text.pieces.append(delta.text)
+            elif (position := self._positions.get(event.index)) is not None:
+                self._fragments[position].append(delta.text or delta.thinking or delta.partial_json or "")
+                if delta.signature:
+                    self._blocks[position]["signature"] = delta.signature
+                elif delta.citation:
+                    block = self._blocks[position]
+                    block["citations"] = [*(block.get("citations") or ()), delta.citation]
+        elif event.content_block:
+            self._positions[event.index] = len(self._blocks)
+            self._begin(event.content_block, ("content_block",))
+        elif event.type in ("message", "message_delta", "message_stop"):
+            for position, block in enumerate(event.content or ()):
+                self._begin(block, ("content", position))
+            self.ended = True
+
+    def _begin(self, block: Object, path: Path) -> None:
+        kind = block["type"]
+        if kind == TEXT:
             self._text.pieces.append(block.get("text") or "")
-        needed = block["type"] in (*_THINKING_TYPES, "tool_use")
-        self._blocks.append(block if needed else {"type": block["type"]})
+        elif kind == "tool_use":
+            self._id_places.append(IdPlace(0, self._call_count, (*path, "id"), block.get("id"), block["name"]))
+            self._call_count += 1
+        self._has_thinking |= kind in _THINKING_TYPES
+        is_needed = self.keeps_text or kind in (*_THINKING_TYPES, "tool_use")
+        self._blocks.append(block if is_needed else {"type": kind})
         self._fragments.append([])
 
-    def turns(self, *, unfinished: bool) -> dict[int, Turn]:
+    def id_places(self) -> list[IdPlace]:
+        return self._id_places
+
+    def has_fields(self) -> bool:
+        return self._has_thinking
+
+    def blocks(self) -> list[Object]:
+        """As a buffered reply would give them."""
         blocks = []
         for block, fragments in zip(self._blocks, self._fragments, strict=True):
-            joined = "".join(fragments)
-            if block["type"] == THINKING:
-                block = block | {THINKING: (block.get(THINKING) or "") + joined}
-            blocks.append(block | {"input": joined} if joined and block["type"] == "tool_use" else block)
+            kind, joined = block["type"], "".join(fragments)
+            if kind == THINKING or (kind == TEXT and joined):
+                block = block | {kind: (block.get(kind) or "") + joined}
+            elif joined:
+                block = block | {"input": _parsed(joined)}
+            blocks.append(block)
+        return blocks
+
+    def turns(self, *, unfinished: bool) -> dict[int, Turn]:
         # Never an unfinished turn: thinking that was cut off has no signature, and the vendor would refuse it.
-        return {0: _turn(blocks, self._text)} if self.ended else {}
+        return {0: _turn(self.blocks(), self._text)} if self.ended else {}
+
+
+def _parsed(arguments: str) -> Any:
+    """Text that is no JSON stays text."""
+    try:
+        return parse(unmask(arguments.encode()))
+    except UNREADABLE:
+        return arguments
 
 
 class Messages(Dialect):
@@ -115,15 +163,21 @@ class Messages(Dialect):
     request_shape = decoder(_Request)
     field_names: ClassVar = {Need.THINKING: (THINKING,), Need.REASONING: (THINKING,), Need.SIGNATURE: (THINKING,)}
 
-    def read_entry(self, entry: Raw) -> tuple[Role, list[Any]]:
-        message = parse(entry)
-        blocks = blocks_of(message["content"])
-        if message["role"] == "assistant":
+    def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:
+        blocks = blocks_of(entry["content"])
+        if entry["role"] == "assistant":
             return Role.ASSISTANT, blocks
         said = [block.get("content") if block["type"] == "tool_result" else block for block in blocks]
-        has_results = any(block["type"] == "tool_result" for block in blocks)
-        role = Role.SYSTEM if message["role"] == "system" else Role.TOOL if has_results else Role.USER
+        results = sum([block["type"] == "tool_result" for block in blocks])
+        role = Role.SYSTEM if entry["role"] == "system" else user_role(results, len(blocks))
         return role, content_pieces(said)
+
+    def ids_in(self, entry: Any) -> dict[Path, Any]:
+        return {
+            ("content", position, key): block.get(key)
+            for position, block in enumerate(blocks_of(entry["content"]))
+            if (key := _ID_KEYS.get(block["type"]))
+        }
 
     def read_turn(self, parts: list[Any]) -> Turn:
         # Other keys on a call are never recorded. They are read so that one can be taken out if it is refused.
@@ -151,7 +205,7 @@ class Messages(Dialect):
         return [splice(entries[0], {"content": written})] if written else []
 
     def assembler(self) -> Assembler:
-        return _MessagesAssembler()
+        return MessagesAssembler()
 
     def error(self, status: int, message: str) -> Object:
         return {"type": "error", "error": {"type": _ERROR_TYPES.get(status, "api_error"), "message": message}}

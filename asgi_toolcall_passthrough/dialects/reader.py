@@ -1,125 +1,177 @@
-"""Read a reply as it passes: one JSON document, an event stream or a streamed JSON array."""
+"""Read and edit a reply as it passes, frame by frame."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
-from ..wire import sse
-from ..wire.array import ArraySplitter
-from ..wire.values import BOM
+from msgspec.structs import replace
+
+from ..wire.framing import Framing
+from ..wire.sse import EventStream
+from ..wire.values import splice_at
 from .base import Dialect
-from .turns import Turn
+from .ids import IdTagger
+from .turns import Call, Turn
 
 _BATCH_BYTES = 32 * 1024
 
 
-class ReplyReader:
-    """`feed` returns True when a turn has ended, and must be recorded before that chunk is released."""
-
-    feed: Callable[[bytes], bool]
+class FrameEditor(ABC):
+    """Holds back only a frame that is not whole yet. After a fault, it passes everything on as it came."""
 
     def __init__(self, dialect: Dialect, limit: int) -> None:
         self.dialect = dialect
-        self._assembler = dialect.assembler()
-        self._ends_turn = self._assembler.ending.search
+        self.framing: Framing | None = None
+        """None until the body has begun."""
+        self.fault: Exception | None = None
+        self.has_news = False
+        """The owner must act before it passes on what `feed` returned: there is a fault, or a turn to record."""
         self._limit = limit
-        self._splitter = sse.Splitter(limit)
-        self._waiting = bytearray()
-        self._bytes_tried = 0
-        self._closed = False
-        self.given: dict[int, Turn] = {}
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Take a chunk, and return what can go on now."""
+        framing = self.framing
+        if framing is None:
+            framing = self.framing = self.dialect.framing(chunk, self._limit)
+        if framing is None or self.fault:
+            return chunk
+        run = b""
+        try:
+            run = framing.feed(chunk)
+            return run and self._edit(framing, run)
+        except Exception as error:
+            self.fail(error)
+            return run + framing.rest()
+
+    def close(self) -> bytes:
+        """The body has ended in good order. Return the rest."""
+        rest, self.has_news = self.abandon(), True
+        if self.framing is None or self.fault:
+            return rest
+        try:
+            return self._edit_last(self.framing, rest)
+        except Exception as error:
+            self.fail(error)
+            return rest
+
+    def fail(self, error: Exception) -> None:
+        self.fault, self.has_news = error, True
+
+    def abandon(self) -> bytes:
+        """The body has broken off. Return what is held."""
+        return self.framing.rest() if self.framing else b""
+
+    @abstractmethod
+    def _edit(self, framing: Framing, run: bytes) -> bytes: ...
+
+    @abstractmethod
+    def _edit_last(self, framing: Framing, rest: bytes) -> bytes: ...
+
+
+class ReplyReader(FrameEditor):
+    """Assembles a reply's turns. With a `tagger` it also tags their ids, and mends what the assembler asks for."""
+
+    def __init__(self, dialect: Dialect, limit: int, tagger: IdTagger | None = None) -> None:
+        super().__init__(dialect, limit)
+        self.recorded: dict[int, Turn] = {}
+        """What `new_turns` has returned, by choice."""
+        self._assembler = dialect.assembler()
+        self._tagger = tagger
+        self._ids: dict[tuple[int, int], str] = {}
+        """The id that each call goes on with, by choice and position."""
+        self._unread = bytearray()
         self._latest: list[bytes] = []
-        """The events of the last batch."""
-        self.feed = self._feed_first
+        """The payloads that were read last."""
+        self._is_closed = False
 
-    @property
-    def has_begun(self) -> bool:
-        return self.feed != self._feed_first
+    def _edit(self, framing: Framing, run: bytes) -> bytes:
+        assembler = self._assembler
+        # Most frames of an event stream go on at once, and are parsed later.
+        if type(framing) is EventStream and not (assembler.ended or assembler.is_urgent(run)):
+            self._unread += run
+            if len(self._unread) > _BATCH_BYTES:
+                self._catch_up()
+            return run
+        self._catch_up()
+        self._latest, self.has_news = [], True
+        edited = [self._read(framing, frame, payload) if payload else frame for frame, payload in framing.frames(run)]
+        return b"".join(edited)
 
-    def _feed_first(self, chunk: bytes) -> bool:
-        # The first byte tells the format. Content-Type does not: Gemini's streamed array is `application/json` too.
-        self._waiting += chunk
-        if BOM.startswith(self._waiting):
-            return False
-        start = bytes(self._waiting).removeprefix(BOM).lstrip()
-        self._waiting.clear()
-        if not start:
-            return False
-        if start.startswith(b"["):
-            self._array = ArraySplitter(self._limit)
-        self.feed = {b"{": self._feed_document, b"[": self._feed_array}.get(start[:1], self._feed_events)
-        return self.feed(start)
+    def _edit_last(self, framing: Framing, rest: bytes) -> bytes:
+        edited = rest and self._edit(framing, rest)
+        self._catch_up()
+        self._is_closed = True
+        return edited
 
-    def _feed_events(self, chunk: bytes) -> bool:
-        # Nearly every chunk is whole frames that end in JSON, and needs no splitting.
-        if chunk[-3:] == b"}\n\n" and not self._splitter.held:
-            may_end = self._ends_turn(chunk) or self._assembler.ended
-        else:
-            chunk = self._splitter.feed(chunk)
-            may_end = bool(chunk and (self._ends_turn(chunk) or self._assembler.ended or b"[DONE]" in chunk))
-        waiting = self._waiting
-        waiting += chunk
-        if may_end or len(waiting) > _BATCH_BYTES:
-            self._catch_up()
-            return bool(may_end)
-        return False
-
-    def _feed_array(self, chunk: bytes) -> bool:
-        elements = self._array.feed(chunk)
-        self._assembler.add(elements)
-        return any(self._assembler.ended or self._ends_turn(element) for element in elements)
-
-    def _feed_document(self, chunk: bytes) -> bool:
-        waiting = self._waiting
-        waiting += chunk
-        if len(waiting) > self._limit:
-            raise sse.TooLarge
-        # A client that knows the length needs no end of stream, so try each chunk that may be the last.
-        if chunk.rstrip()[-1:] == b"}" and self._bytes_tried <= 8 * len(waiting) + _BATCH_BYTES:
-            self._bytes_tried += len(waiting)
-            self._merge_document()
-        return self._assembler.ended
-
-    def _merge_document(self) -> None:
-        self._latest = [bytes(self._waiting)]
-        self._assembler.add(self._latest)
-        if self._assembler.ended or self._assembler.turns(unfinished=True):
-            self._assembler.ended = self._closed = True
-            self._waiting.clear()
+    def _read(self, framing: Framing, frame: bytes, payload: bytes) -> bytes:
+        assembler = self._assembler
+        assembler.add((payload,))
+        if tagger := self._tagger:
+            edits = assembler.mends()
+            for place in assembler.id_places():
+                call, issued = (place.choice, place.position), place.id if isinstance(place.id, str) else ""
+                if call not in self._ids:
+                    self._ids[call] = tagger.id_for(place.choice, issued, place.name, assembler.has_fields)
+                if self._ids[call] != issued:
+                    edits[place.path] = self._ids[call]
+            if edits:
+                payload = splice_at(payload, edits)
+                frame = framing.with_payload(frame, payload)
+        self._latest.append(payload)
+        return frame
 
     def _catch_up(self) -> None:
-        if self._waiting:
-            self._latest = sse.payloads(bytes(self._waiting))
+        if self._unread and self.framing:
+            self._latest = self.framing.payloads(bytes(self._unread))
+            self._unread.clear()
             self._assembler.add(self._latest)
-            self._waiting.clear()
 
-    def close(self) -> None:
-        """The body has ended in good order."""
-        if self.feed == self._feed_events:
-            self._waiting += self._splitter.rest()
-            self._catch_up()
-        elif self._waiting:
-            self._merge_document()
-        self._closed = True
+    def _turns(self, *, unfinished: bool) -> dict[int, Turn]:
+        """With the ids that the proxy was given."""
+        turns = self._assembler.turns(unfinished=unfinished)
+        for choice, turn in turns.items() if self._ids else ():
+            calls = [
+                Call(self._ids.get((choice, position), call.id), call.name, call.arguments)
+                for position, call in enumerate(turn.calls)
+            ]
+            turns[choice] = replace(turn, calls=tuple(calls))
+        return turns
 
     def new_turns(self) -> list[Turn]:
         """The turns that ended, or changed after their end, since the last call."""
-        turns = self._assembler.turns(unfinished=self._closed)
-        given = self.given
+        recorded = self.recorded
         # Some vendors put a finish on every frame. A turn without fields is not worth a write for each.
         new = {
-            index: turn
-            for index, turn in turns.items()
-            if index not in given or (given[index] != turn and (turn.fields or self._closed))
+            choice: turn
+            for choice, turn in self._turns(unfinished=self._is_closed).items()
+            if choice not in recorded or (recorded[choice] != turn and (turn.fields or self._is_closed))
         }
-        given |= new
+        recorded |= new
         return list(new.values())
 
     def has_sent(self, payload: bytes) -> bool:
-        """Whether this is one of the vendor's last events, byte for byte."""
-        if payload not in self._latest and self.feed == self._feed_events:
+        """Whether this is one of the last payloads that the proxy was given, byte for byte."""
+        if payload not in self._latest:
             self._catch_up()
         return payload in self._latest
 
     def turns_so_far(self) -> dict[int, Turn]:
-        if self.feed == self._feed_events:
-            self._catch_up()
-        return self._assembler.turns(unfinished=True)
+        self._catch_up()
+        return self._turns(unfinished=True)
+
+
+VendorReplies = Callable[[], Sequence[ReplyReader]]
+"""Gives the replies that the vendor has begun for one request."""
+
+
+class ClientEditor(FrameEditor):
+    """Edits the reply that the client gets."""
+
+    def __init__(self, dialect: Dialect, upstream: VendorReplies, limit: int) -> None:
+        super().__init__(dialect, limit)
+        self.added: list[Turn] = []
+        """Finished turns that got a field from us, with those fields' names. The owner takes them out."""
+        self._upstream = upstream
+
+    @abstractmethod
+    def passes(self, chunk: bytes) -> bool:
+        """A quick way to know that `feed` would return this chunk, and need not see it."""

@@ -6,12 +6,15 @@ from itertools import filterfalse
 from typing import Any, ClassVar
 
 from msgspec import Raw, Struct, field
+from msgspec.structs import replace
 
-from ..wire.values import REMOVE, Json, Object, decoder, dump, parse, splice
-from .base import Assembler, Dialect, Need, Request, Role, decoded
+from ..wire.values import REMOVE, Json, Object, Path, decoder, dump, parse, splice
+from .assembler import Assembler, IdPlace, decoded
+from .base import Dialect, Request, Role
 from .block_order import OURS, TEXT, align, call_kind, interleave
 from .chat import openai_error
-from .turns import Call, Field, Text, Turn, content_pieces, content_text, make_call, make_turn
+from .refusals import Fault, Need
+from .turns import Call, Field, Text, Turn, content_pieces, content_text, make_call, make_turn, pair_calls
 
 REASONING = "reasoning"
 ITEM_IDS = "item ids"
@@ -24,10 +27,15 @@ class _Request(Request, kw_only=True):
     entries: list[Raw] | str = field(name="input")
     system: Any = field(default=None, name="instructions")
     continues: Any = field(default=None, name="previous_response_id")
-    conversation: Any = None
+    include: Any = None
+    reasoning: Any = None
 
     def __post_init__(self) -> None:
         self.continues = self.continues or self.conversation
+
+    @property
+    def asks_for_state(self) -> bool:
+        return bool(self.reasoning) or "reasoning.encrypted_content" in str(self.include)
 
 
 class _Response(Struct, gc=False):
@@ -39,9 +47,11 @@ class _Event(_Response, gc=False):
     output_index: int | None = None
     item: Object | None = None
     response: _Response | None = None
+    call_id: Any = None
 
 
 _IS_DELTA = re.compile(rb'\{\s*"type":\s*"[\w.]+\.delta"').match  # saves parsing most frames
+_IS_URGENT = re.compile(rb'"(?:response\.(?:completed|incomplete)|call_id|function_call|custom_tool_call)"').search
 _EVENT = decoder(_Event)
 
 
@@ -71,36 +81,87 @@ def _turn(items: Sequence[Object], text: Text | list[str], more: Sequence[Field]
     return make_turn([_call(item) for item in items if item.get("type") in _CALL_TYPES], text, fields)
 
 
-class _ResponsesAssembler(Assembler):
-    ending = re.compile(rb'"response\.(?:completed|incomplete)"')
-
-    def __init__(self) -> None:
+class ResponsesAssembler(Assembler):
+    def __init__(self, *, keeps_text: bool = False) -> None:
+        super().__init__(keeps_text=keeps_text)
         self._text = Text()
         self._items: dict[int, Object] = {}
         self._final_reasoning: list[Object] | None = None
+        self._call_positions: dict[int, int] = {}
+        """Each call's position among the calls, by its `output_index`."""
+        self._id_places: list[IdPlace] = []
+        self._has_reasoning = False
+
+    def is_urgent(self, run: bytes) -> object:
+        return _IS_URGENT(run)
 
     def add(self, payloads: Sequence[bytes]) -> None:
-        for event in decoded(filterfalse(_IS_DELTA, payloads), _EVENT):
-            if event.type == "response.output_item.done" and event.item:
-                self._keep(len(self._items) if event.output_index is None else event.output_index, event.item)
+        self._id_places = []
+        # Deltas are not parsed, unless one comes alone: then it may repeat a call's id.
+        for event in decoded(filterfalse(_IS_DELTA, payloads) if len(payloads) > 1 else payloads, _EVENT):
+            index = len(self._items) if event.output_index is None else event.output_index
+            if event.item:
+                self._take_item(index, event.item, is_done=event.type == "response.output_item.done")
             elif event.type in ENDINGS or event.output is not None:
-                output = (event.response or event).output or []
-                # The closing event holds another ciphertext, as valid as the one in `output_item.done`.
-                self._final_reasoning = [item for item in output if item.get("type") == REASONING]
-                for index, item in enumerate(() if self._items else output):
-                    self._keep(index, item)
-                self.ended = True
+                self.take_output((event.response or event).output or [], ("response",) if event.response else ())
+            elif event.call_id and index in self._call_positions:
+                self._id_places.append(IdPlace(0, self._call_positions[index], ("call_id",), event.call_id, ""))
+
+    def _take_item(self, index: int, item: Object, *, is_done: bool) -> None:
+        self._has_reasoning |= item.get("type") == REASONING
+        if item.get("type") in _CALL_TYPES and (is_done or item.get("call_id") is not None):
+            position = self._call_positions.setdefault(index, len(self._call_positions))
+            self._note_id(position, ("item",), item)
+        if is_done:
+            self._keep(index, item)
+
+    def take_output(self, output: list[Object], path: Path = ()) -> None:
+        # The closing event holds another ciphertext, as valid as the one in `output_item.done`.
+        self._final_reasoning = [item for item in output if item.get("type") == REASONING]
+        self._has_reasoning |= bool(self._final_reasoning)
+        calls = [(index, item) for index, item in enumerate(output) if item.get("type") in _CALL_TYPES]
+        for position, (index, item) in enumerate(calls):
+            self._note_id(position, (*path, "output", index), item)
+        for index, item in enumerate(() if self._items else output):
+            self._keep(index, item)
+        self.ended = True
+
+    def _note_id(self, position: int, path: Path, item: Object) -> None:
+        self._id_places.append(IdPlace(0, position, (*path, "call_id"), item.get("call_id"), item.get("name") or ""))
 
     def _keep(self, index: int, item: Object) -> None:
-        if item.get("type") not in (REASONING, *_CALL_TYPES):
+        if not self.keeps_text and item.get("type") not in (REASONING, *_CALL_TYPES):
             self._text.pieces += content_text(item.get("content")) if _kind(item) == TEXT else []
             self._text.fold()
             item = {key: item.get(key) for key in ("type", *_PAIRING_KEYS)}
         self._items[index] = item
 
+    def id_places(self) -> list[IdPlace]:
+        return self._id_places
+
+    def has_fields(self) -> bool:
+        return self._has_reasoning
+
+    def items(self) -> list[Object]:
+        """As a buffered reply would give them."""
+        return [self._items[index] for index in sorted(self._items)]
+
     def turns(self, *, unfinished: bool) -> dict[int, Turn]:
-        items = [self._items[index] for index in sorted(self._items)]
-        return {0: _turn(items, self._text, also=self._final_reasoning)} if self.ended or (unfinished and items) else {}
+        is_due = self.ended or (unfinished and self._items)
+        return {0: _turn(self.items(), self._text, also=self._final_reasoning)} if is_due else {}
+
+
+def _align_items(layout: Sequence[str], notes: Any, items: Sequence[Object]) -> dict[int, int]:
+    """Map issued positions to present ones. A call is known by its id or its arguments, wherever it stands now."""
+    aligned = align(layout, [_kind(item) for item in items])
+    issued = {
+        position: Call(marks[0], "", bytes.fromhex(marks[1])) for position, (_, marks) in enumerate(notes) if marks
+    }
+    present = {at: replace(_call(item), name="") for at, item in enumerate(items) if item.get("type") in _CALL_TYPES}
+    positions, places = list(issued), list(present)
+    pairs = pair_calls(list(issued.values()), list(present.values()))
+    others = {position: at for position, at in aligned.items() if position not in issued}
+    return others | {positions[old]: places[new] for old, new in pairs.items()}
 
 
 def _pair(reasoning: Field, items: Sequence[Object]) -> tuple[list[tuple[int, bytes]], dict[int, Object]]:
@@ -108,7 +169,7 @@ def _pair(reasoning: Field, items: Sequence[Object]) -> tuple[list[tuple[int, by
     layout, notes = reasoning.layout, reasoning.notes
     if notes is None:
         return [(0, dump(item)) for item in reasoning.value], {}
-    aligned = align(layout, [_kind(item) for item in items])
+    aligned = _align_items(layout, notes, items)
     placed, keys = [], {}
     waiting: list[Object] = []
     values, paired = iter(reasoning.value), False
@@ -117,13 +178,7 @@ def _pair(reasoning: Field, items: Sequence[Object]) -> tuple[list[tuple[int, by
             waiting.append(next(values))
             continue
         at = aligned.get(position)
-        pairing, marks = notes[position]
-        if (
-            at is not None
-            and marks
-            and not any(a and a == b for a, b in zip(marks, _call_marks(items[at]), strict=True))
-        ):
-            at = None
+        pairing, _ = notes[position]
         if waiting:
             # An item with no content is a pointer, which fails unless the vendor stored the response.
             pointed_to = at is not None and items[at].get("id") == pairing.get("id")
@@ -143,17 +198,21 @@ class Responses(Dialect):
     request_shape = decoder(_Request)
     joins_entries = True
     field_names: ClassVar = {Need.THINKING: (REASONING,), Need.REASONING: (REASONING,), Need.PAIRING: (ITEM_IDS,)}
+    refusals = ((r"without its required \\?'reasoning\\?' item", Fault.INVALID, Need.PAIRING),)
 
-    def read_entry(self, entry: Raw) -> tuple[Role, list[Any]]:
-        item = parse(entry)
-        if isinstance(item, str):
-            return Role.USER, content_pieces(item)
-        role, kind = item.get("role"), item.get("type") or ""
+    def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:
+        if isinstance(entry, str):
+            return Role.USER, content_pieces(entry)
+        role, kind = entry.get("role"), entry.get("type") or ""
         if role == "assistant" or kind.endswith("_call") or kind in (REASONING, "item_reference", "mcp_list_tools"):
-            return Role.ASSISTANT, [item]
+            return Role.ASSISTANT, [entry]
         if role:
-            return Role.USER if role == "user" else Role.SYSTEM, content_pieces(item.get("content"))
-        return Role.TOOL, content_pieces(item.get("output", item))
+            return Role.USER if role == "user" else Role.SYSTEM, content_pieces(entry.get("content"))
+        return Role.TOOL, content_pieces(entry.get("output", entry))
+
+    def ids_in(self, entry: Any) -> dict[Path, Any]:
+        # A translator makes an item's own id from its call's id.
+        return {(key,): entry.get(key) for key in ("call_id", "id")} if "call_id" in entry else {}
 
     def read_turn(self, parts: list[Any]) -> Turn:
         text = [piece for item in parts if _kind(item) == TEXT for piece in content_text(item.get("content"))]
@@ -178,7 +237,7 @@ class Responses(Dialect):
         return interleave(written, placed)
 
     def assembler(self) -> Assembler:
-        return _ResponsesAssembler()
+        return ResponsesAssembler()
 
     def error(self, status: int, message: str) -> Object:
         return openai_error(status, message)

@@ -1,7 +1,7 @@
 """An assistant turn, in terms that belong to no API."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -9,6 +9,7 @@ from msgspec.json import Decoder
 from xxhash import xxh3_128, xxh3_128_digest
 
 from ..wire.values import REMOVE, Object, encode, encode_sorted, unmask, view
+from .ids import long_id
 
 _NO_ARGUMENTS = xxh3_128_digest(b"{}")
 _EXACT_INTEGERS = 2**53
@@ -55,35 +56,38 @@ class Field(Struct, frozen=True, array_like=True, gc=False):
 class Turn(Struct, frozen=True, gc=False):
     calls: tuple[Call, ...]
     text: bytes
-    """A digest of its text. Empty if it has calls, since proxies drop the text beside them."""
+    """A digest of its text."""
     fields: tuple[Field, ...]
-
-    @property
-    def content(self) -> object:
-        """What it says, whatever its ids."""
-        return tuple([(call.name, call.arguments) for call in self.calls]) or self.text
 
 
 class Text:
-    """A digest of text that arrives in pieces. Clients trim and rejoin text, so white space does not count."""
+    """Text that arrives in pieces. Unless it `is_kept`, only its digest stays."""
 
-    __slots__ = ("_hash", "pieces")
+    __slots__ = ("_hash", "_is_kept", "kept", "pieces")
 
-    def __init__(self, pieces: Iterable[str] = ()) -> None:
-        self.pieces = list(pieces)
+    def __init__(self, *, is_kept: bool = False) -> None:
+        self.pieces: list[str] = []
+        self.kept: list[str] = []
+        self._is_kept = is_kept
         self._hash = xxh3_128()
 
     def fold(self) -> bytes:
         """Let go of the pieces, and return the digest so far."""
-        self._hash.update("".join("".join(self.pieces).split()).encode())
-        self.pieces.clear()
+        if self.pieces:
+            self._hash.update(_without_space(self.pieces))
+            self.kept += self.pieces if self._is_kept else ()
+            self.pieces.clear()
         return self._hash.digest()
 
 
+def _without_space(pieces: Iterable[str]) -> bytes:
+    """Clients trim and rejoin text, so white space does not count."""
+    return "".join("".join(pieces).split()).encode()
+
+
 def make_turn(calls: Sequence[Call], text: Text | Iterable[str], fields: Sequence[Field]) -> Turn:
-    if calls:
-        return Turn(tuple(calls), b"", tuple(fields))
-    return Turn((), (text if isinstance(text, Text) else Text(text)).fold(), tuple(fields))
+    digest = text.fold() if isinstance(text, Text) else xxh3_128_digest(_without_space(text))
+    return Turn(tuple(calls), digest, tuple(fields))
 
 
 def make_call(call_id: Any, name: Any, arguments: Any) -> Call:
@@ -121,7 +125,8 @@ def content_pieces(content: Any) -> list[bytes]:
 def content_text(content: Any) -> list[str]:
     if isinstance(content, str):
         return [content]
-    return [part["text"] for part in content or () if isinstance(part.get("text"), str)]
+    parts = content if isinstance(content, list) else ()
+    return [part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str)]
 
 
 def field_edits(old: Sequence[Field], new: Sequence[Field]) -> dict[int | None, Object]:
@@ -137,12 +142,20 @@ def field_edits(old: Sequence[Field], new: Sequence[Field]) -> dict[int | None, 
 
 
 def pair_calls(these: Sequence[Call], those: Sequence[Call]) -> dict[int, int]:
-    """Map positions in `these` to the same calls in `those`, whose ids or arguments may have been rewritten."""
+    """Map positions in `these` to the same calls in `those`, whose ids, names or arguments may have been rewritten."""
     if these == those:
         return {position: position for position in range(len(these))}
+    identities: list[Callable[[Call], object]] = [
+        lambda call: call,
+        lambda call: long_id(call.id, call.name) or object(),
+        lambda call: (call.name.lower(), call.arguments),
+        lambda call: (call.name, call.id or object()),
+    ]
+    if len(these) == len(those):
+        identities.append(lambda call: call.name.lower())
     pairs: dict[int, int] = {}
     free = dict(enumerate(those))
-    for identity in (lambda c: c, lambda c: (c.name, c.arguments), lambda c: (c.name, c.id or object())):
+    for identity in identities:
         waiting: dict[object, list[int]] = {}
         for position in reversed(free):
             waiting.setdefault(identity(free[position]), []).append(position)

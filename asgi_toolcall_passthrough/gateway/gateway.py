@@ -4,12 +4,13 @@ from collections.abc import Iterable
 
 from ..asgi import App, Receive, Scope, Send, inner_scope, replay, send_json, share_routing
 from ..dialects.base import Dialect
-from ..ledger.visit import Visit
-from ..responder import respond
-from ..taps.context import RequestHandle
+from ..edges.callers import name_caller
+from ..edges.client import respond
+from ..edges.context import RequestContext, RequestHandle
 from .apis import LOOP_APIS
 from .apis.base import Refusal
 from .calls import Limits
+from .hidden_rounds import HiddenRounds
 from .loop import Loop
 from .request import LoopRequest
 from .tools import Tool
@@ -23,13 +24,21 @@ class Gateway:
         self._limits = limits
 
     async def serve(
-        self, app: App, visit: Visit, dialect: Dialect, body: bytes, scope: Scope, receive: Receive, send: Send
+        self,
+        app: App,
+        context: RequestContext,
+        dialect: Dialect,
+        body: bytes,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
         request, first = None, body
         try:
-            history = visit.client = visit.history(dialect, body)
+            history = context.read_client(dialect, body, scope["path"])
             if history and (api := LOOP_APIS.get(dialect.name)):
-                request = LoopRequest(visit, history, api)
+                caller = name_caller(scope, history.document.view.end_user, context.tenant)
+                request = LoopRequest(history, api, HiddenRounds(context, history, api, caller))
                 await request.prepare(self._tools)
                 first = request.first_body
         except Refusal as refusal:
@@ -37,30 +46,44 @@ class Gateway:
             return
         except Exception as error:
             request = None
-            visit.report_fault(error, "preparing the gateway loop")
+            context.report_fault(error, "preparing the gateway loop")
         # Bound to no request: a tool's own calls to a model are none of this conversation's business.
         with RequestHandle(None).bind():
             if scope["path"].endswith(COUNT_TOKENS):
                 await app(scope if first is body else inner_scope(scope, first), replay(first, receive), send)
             elif request and request.declared:
-                await self._loop(app, visit, request, body, scope, receive, send)
+                await self._loop(app, context, request, body, scope, receive, send)
             else:
-                await respond(app, visit, dialect, first, scope, receive, send, is_rewritten=first is not body)
+                await respond(app, context, dialect, first, scope, receive, send, is_rewritten=first is not body)
 
     async def _loop(
-        self, app: App, visit: Visit, request: LoopRequest, body: bytes, scope: Scope, receive: Receive, send: Send
+        self,
+        app: App,
+        context: RequestContext,
+        request: LoopRequest,
+        body: bytes,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
         snapshot, state = dict(scope), dict(scope.get("state", {}))
         extensions = {k: v for k, v in (scope.get("extensions") or {}).items() if k != "http.response.trailers"}
 
-        async def call_app(round_body: bytes, our_blocks: set[int], round_receive: Receive, round_send: Send) -> None:
-            round_visit = visit.next_round(our_blocks)
+        async def call_app(round_body: bytes, our_thinking: set[int], round_receive: Receive, round_send: Send) -> None:
+            round_context = context.for_round(our_thinking)
             own = snapshot | {"state": dict(state), "extensions": extensions}
             is_rewritten = round_body is not body
             await respond(
-                app, round_visit, request.dialect, round_body, own, round_receive, round_send, is_rewritten=is_rewritten
+                app,
+                round_context,
+                request.dialect,
+                round_body,
+                own,
+                round_receive,
+                round_send,
+                is_rewritten=is_rewritten,
             )
             share_routing(own, scope)
             scope["state"].update(own["state"])
 
-        await Loop(visit, request, self._limits, call_app, send).run(receive)
+        await Loop(context, request, self._limits, call_app, send).run(receive)

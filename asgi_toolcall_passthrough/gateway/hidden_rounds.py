@@ -1,41 +1,42 @@
 """Remember the rounds that the client did not see, and put them back into its later requests."""
 
-import time
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from msgspec import Raw
 from msgspec.structs import replace
+from xxhash import xxh3_128_hexdigest
 
 from ..dialects.base import Dialect, Role
 from ..dialects.field_values import is_readable, tokens
 from ..dialects.turns import Field, Turn
+from ..edges.context import RequestContext
+from ..ledger.fields import chain_marks
 from ..ledger.history import History
-from ..ledger.identity import Origin, reply_key
-from ..ledger.matching import choose
+from ..ledger.keys import Conversation, Key, reply_id_key
+from ..ledger.matching import Evidence, Match, Matcher, ids_to_file
+from ..ledger.origins import Origin
 from ..ledger.records import Kind, Record
-from ..ledger.rules import chain_marks
-from ..ledger.scan import Placed
-from ..ledger.visit import Visit
 from ..wire.values import UNREADABLE, Object, encode, parse
 from .apis.base import LoopApi
+from .calls import ToolCall
+from .tools import Outcome
 
 _ANYWHERE = Origin("", "")
-_Rounds = tuple[list[Any], list[Any], list[Any]]
-"""History entries, the results that they still lack, and the parts of the last one."""
+_UNAVAILABLE = Outcome("This call was made, but its result is unavailable.")
 
 
-class _Found(NamedTuple):
-    record: Record | None
-    until: float
-    system: bytes
-    size: int
+class _Expanded(NamedTuple):
+    """One turn of the client's history, as the model should see it."""
+
+    entries: list[Any]
+    pending: list[Object]
+    """Our results for the calls of the last entry. They go among the client's own."""
+    last_parts: list[Object]
 
 
 def read_turns(dialect: Dialect, entries: Sequence[Object], *, joined: bool = False) -> list[Turn]:
-    read = [dialect.read_entry(Raw(encode(entry))) for entry in entries]
-    groups = [parts for role, parts in read if role is Role.ASSISTANT]
+    groups = [parts for role, parts in map(dialect.read_entry, entries) if role is Role.ASSISTANT]
     return [dialect.read_turn(parts) for parts in ([[p for parts in groups for p in parts]] if joined else groups)]
 
 
@@ -44,98 +45,91 @@ def thinking_marks(dialect: Dialect, entries: Sequence[Object]) -> frozenset[int
 
 
 class HiddenRounds:
-    def __init__(self, visit: Visit, history: History, api: LoopApi) -> None:
-        self._visit, self._history, self._api = visit, history, api
-        self.our_blocks: set[int] = set()
+    def __init__(self, context: RequestContext, history: History, api: LoopApi, caller: bytes) -> None:
+        self.our_thinking: set[int] = set()
         self.has_put_back = False
-        self._last_stamp = 0
+        self._records, self._history, self._api, self._caller = context.records, history, api, caller
+        self._conversation = Conversation(history, history.long_ids, caller)
 
     async def remember(
         self, shown: list[Object], hidden: list[Object], last: list[Object], pending: list[Object], ids: Any
     ) -> None:
         """`hidden`: the entries before the last round. `last`: its parts. `pending`: results for our calls in it.
 
-        A reply that hid nothing is filed too, so that it is not taken for a like one that did.
+        A reply that hid nothing is stored too, so that it is not taken for a like one that did.
         """
-        visit, history = self._visit, self._history
+        history = self._history
         (turn,) = read_turns(history.dialect, self._api.entries_of(shown), joined=True)
         rounds: Object = {"hidden": hidden, "last": last if hidden or pending else [], "pending": pending}
         rounds |= {"showed_thinking": bool(chain_marks(turn.fields)), "last_id": ids and ids[1]}
         turn = replace(turn, fields=(Field("rounds", rounds),))
-        record, keys = visit.filing(
-            Kind.ROUNDS, turn, history.setting, _ANYWHERE, history.dialect, parent=self._last_stamp
-        )
+        new = self._conversation.new_record(Kind.ROUNDS, len(history.turns), turn, _ANYWHERE)
         if ids:
-            conversation = getattr(history.document.view, "conversation", None)
-            keys += [self._key_of(name) for name in (ids[0], conversation) if name]
-        await visit.file([(record, keys)], blocking=False)
-
-    def _key_of(self, name: Any) -> bytes:
-        return reply_key(self._visit.tenant, str(name.get("id") if isinstance(name, dict) else name))
+            new.keys[:0] = [_key_of(name) for name in (ids[0], history.document.view.conversation) if name]
+        await self._records.save([new])
 
     async def continued(self) -> Object | None:
         """The rounds behind the reply, or the conversation, that the request names instead of repeating it."""
-        key = self._key_of(self._history.document.view.continues)
-        records = (await self._visit.ledger.shelf.read([key], blocking=False))[key].records
+        key = _key_of(self._history.document.view.continues)
+        records = (await self._records.read([key]))[key]
         return records[0].fields[0].value if records else None
 
     async def entries(self, *, with_hidden: bool) -> list[Any] | None:
         """The history as the model should see it, or None if that is how it stands."""
-        history, api = self._history, self._api
+        history, api, document = self._history, self._api, self._history.document
         self.has_put_back = False
         if not history.turns:
             return None
-        records = await self._records() if with_hidden else [None] * len(history.turns)
-        has_marks = bool(api.search_mark) and api.search_mark.encode() in history.document.body
-        if not has_marks and not any(records):
+        matches = await self._match() if with_hidden else [Match()] * len(history.turns)
+        mark = api.search_mark.encode()
+        shows_searches = bool(mark) and mark in document.body
+        if not shows_searches and not any(map(self._hid_something, matches)):
             return None
-        entries: list[Any] = list(history.document.entries)
-        ends = [*(placed.start for placed in history.turns[1:]), len(entries) - history.lead]
-        changed = False
-        for placed, record, end in reversed(list(zip(history.turns, records, ends, strict=True))):
-            own = history.entries_of(placed) if record or has_marks else []
-            if record or any(api.search_mark.encode() in bytes(entry) for entry in own):
-                start, stop, end = (history.lead + at for at in (placed.start, placed.stop, end))
+        entries: list[Any] = list(document.entries)
+        ends = [*(document.base + placed.extent.start for placed in history.turns[1:]), len(entries)]
+        is_changed = False
+        for placed, match, end in reversed(list(zip(history.turns, matches, ends, strict=True))):
+            start, stop = document.base + placed.extent.start, document.base + placed.extent.stop
+            own = entries[start:stop]
+            if self._hid_something(match) or (shows_searches and any(mark in bytes(entry) for entry in own)):
                 try:
-                    echo = api.parts_of([parse(entry) for entry in own])
-                    found = (record and self._put_back(placed, echo, record.fields[0].value)) or self._unshow(echo)
-                    if found:
-                        entries[start:end], changed = self._joined(*found, entries[stop:end]), True
+                    if expanded := self._expand(placed.turn, api.parts_of([parse(entry) for entry in own]), match):
+                        entries[start:end], is_changed = self._joined(expanded, entries[stop:end]), True
                 except UNREADABLE:  # judging a malformed turn is the vendor's job
                     continue
-        return entries if changed else None
+        return entries if is_changed else None
 
-    async def _records(self) -> list[Record | None]:
-        """For each turn, the record of what was hidden behind it, if anything was."""
-        history, now = self._history, time.monotonic()
-        stale = [
-            placed
-            for placed in history.turns
-            if not (known := placed.rounds)
-            or known.until < now
-            or known.system != history.system
-            or placed is history.turns[-1]
-        ]
-        await self._look_up(stale, afresh=False)
-        # As in the planner: a record that does not follow the one before it means that our cache is behind.
-        found, new = [placed for placed in history.turns if placed.rounds.record], set(stale)
-        if any(b in new and b.rounds.record.parent != a.rounds.record.stamp for a, b in pairwise(found)):
-            await self._look_up(history.turns, afresh=True)
-        records = [placed.rounds.record for placed in history.turns]
-        self._last_stamp = next((record.stamp for record in reversed(records) if record), 0)
-        return [record if record and _hid_something(record) else None for record in records]
+    async def _match(self) -> list[Match]:
+        conversation, positions = self._conversation, range(len(self._history.turns))
+        lookups, found = await self._records.look_up(conversation, positions, Kind.ROUNDS, trusts_cache=True)
+        matches = Matcher(conversation, found, Kind.ROUNDS, self._is_callers).match(lookups)
+        sure = [match if self._may_show_results(match) else Match() for match in matches]
+        await self._records.add_keys(ids_to_file(conversation, lookups, found, sure))
+        return matches
 
-    async def _look_up(self, turns: Sequence[Placed], *, afresh: bool) -> None:
-        history = self._history
-        found = await self._visit.look_up(history, turns, Kind.ROUNDS, afresh=afresh, blocking=False)
-        for placed, (rows, until) in zip(turns, found, strict=True):
-            record = choose(rows, Kind.ROUNDS, placed.turn, history.setting_of(placed), lambda _: True).record
-            record = record if record and record.dialect == history.dialect.name else None
-            size = 2 * len(encode(record)) if record else 0
-            history.weigh(size - (placed.rounds.size if placed.rounds else 0))
-            placed.rounds = _Found(record, until, history.system, size)
+    def _is_callers(self, record: Record) -> bool:
+        return record.caller == self._caller
 
-    def _put_back(self, placed: Placed, echo: list[Object], rounds: Object) -> _Rounds | None:
+    def _may_show_results(self, match: Match) -> bool:
+        """A tool's result depends on who asked and when, so twins' results are not interchangeable."""
+        if match.record is None or match.evidence is Evidence.OWN_ID:
+            return match.record is not None
+        return not match.has_twins and (self._is_callers(match.record) or match.evidence is Evidence.FORMAT_1)
+
+    def _hid_something(self, match: Match) -> bool:
+        if match.record is None or match.record.dialect != self._history.dialect.name:
+            return False
+        rounds = match.record.fields[0].value
+        return bool(rounds["hidden"] or rounds["pending"])
+
+    def _expand(self, turn: Turn, echo: list[Object], match: Match) -> _Expanded | None:
+        if match.record is None or not self._hid_something(match):
+            return self._unshow(echo)
+        if not self._may_show_results(match):
+            return self._with_calls_only(echo, match.record)
+        return self._put_back(turn, echo, match.record.fields[0].value) or self._unshow(echo)
+
+    def _put_back(self, turn: Turn, echo: list[Object], rounds: Object) -> _Expanded | None:
         api, dialect = self._api, self._history.dialect
         answered = {api.answers(result) for result in rounds["pending"]}
         theirs = [
@@ -147,19 +141,41 @@ class HiddenRounds:
             return None
         as_echoed = dict(zip(theirs, echoed, strict=True))
         last = [as_echoed.get(at, part) for at, part in enumerate(rounds["last"])]
-        if last and echo and "cache_control" in echo[-1]:
-            last[-1] = last[-1] | {"cache_control": echo[-1]["cache_control"]}
+        if last and echo:
+            last[-1] = api.with_cache_marker(last[-1], echo[-1])
         entries = [*rounds["hidden"], *api.entries_of(last)]
-        kept = chain_marks(placed.turn.fields)
+        kept = chain_marks(turn.fields)
         # The ledger restores vendor fields, and only for their own vendor. But it adds no thinking to a request that
         # has some, so thinking stays, unless the client took out what it was shown.
         keeps_thinking = bool(kept) or not rounds["showed_thinking"]
-        self.our_blocks |= thinking_marks(dialect, entries) - kept if keeps_thinking else set()
+        self.our_thinking |= thinking_marks(dialect, entries) - kept if keeps_thinking else set()
         entries = [each for entry in entries for each in _without_fields(dialect, entry, keeps_thinking)]
         self.has_put_back = True
-        return entries, rounds["pending"], last
+        return _Expanded(entries, rounds["pending"], last)
 
-    def _unshow(self, echo: list[Object]) -> _Rounds | None:
+    def _with_calls_only(self, echo: list[Object], record: Record) -> _Expanded:
+        """For rounds that may be someone else's. The model must see its calls, or it would make them again.
+
+        All that came after the first result can repeat that result. So the model's words stay out, and so do the
+        arguments of later calls. New ids keep the ledger from restoring the reasoning.
+        """
+        api, rounds = self._api, record.fields[0].value
+        shown = self._unshow(echo) or _Expanded(api.entries_of(echo), [], echo)
+        in_echo = {call.name for entry in shown.entries for call in api.calls_in(entry)}
+        entries: list[Any] = []
+        for number, calls in enumerate(_calls_by_round(api, rounds)):
+            made = [
+                ToolCall(_new_id(self._caller, call.id, number, position), call.name, {} if number else call.parsed())
+                for position, call in enumerate(calls)
+                if call.name not in in_echo
+            ]
+            if made:
+                results = [api.result(call.id, _UNAVAILABLE) for call in made]
+                entries += [*api.entries_for_calls(made), *api.with_results(results, [], [call.id for call in made])]
+        self.has_put_back = True
+        return shown._replace(entries=entries + shown.entries)
+
+    def _unshow(self, echo: list[Object]) -> _Expanded | None:
         """Turn the native searches that we showed back into calls and results, with no record."""
         api = self._api
         entries: list[Any] = []
@@ -168,22 +184,39 @@ class HiddenRounds:
         for part in echo:
             call, result = api.unshow(part) or (None, None)
             if results and not (call or result):
-                entries += self._joined(api.entries_of(parts), results, parts, [])
+                entries += self._joined(_Expanded(api.entries_of(parts), results, parts), [])
                 parts, results = [], []
             parts += [call] if call else [] if result else [part]
             results += [result] if result else []
-        return (entries + api.entries_of(parts), results, parts) if entries or results else None
+        return _Expanded(entries + api.entries_of(parts), results, parts) if entries or results else None
 
-    def _joined(self, entries: list[Any], results: list[Any], last: list[Any], following: list[Any]) -> list[Any]:
-        if not results:
-            return entries + following
-        order = self._api.call_ids(last)
-        return entries + self._api.with_results(results, [parse(entry) for entry in following], order)
+    def _joined(self, turn: _Expanded, following: list[Any]) -> list[Any]:
+        if not turn.pending:
+            return turn.entries + following
+        order = self._api.call_ids(turn.last_parts)
+        return turn.entries + self._api.with_results(turn.pending, [parse(entry) for entry in following], order)
 
 
-def _hid_something(record: Record) -> bool:
-    rounds = record.fields[0].value
-    return bool(rounds["hidden"] or rounds["pending"])
+def _key_of(name: Any) -> Key:
+    return reply_id_key(str(name.get("id") if isinstance(name, dict) else name))
+
+
+def _new_id(*ingredients: object) -> str:
+    """The same on every request, so that the vendor's prompt cache holds."""
+    return "call_" + xxh3_128_hexdigest(repr(ingredients).encode())[:24]
+
+
+def _calls_by_round(api: LoopApi, rounds: Object) -> list[list[ToolCall]]:
+    """The calls of our tools."""
+    by_round: list[list[ToolCall]] = [[]]
+    for entry in rounds["hidden"]:
+        calls = api.calls_in(entry)
+        by_round[-1] += calls
+        if by_round[-1] and not calls:
+            by_round.append([])
+    answered = {api.answers(result) for result in rounds["pending"]}
+    by_round[-1] += [call for call in map(api.call_of, rounds["last"]) if call and call.id in answered]
+    return by_round
 
 
 def _without_fields(dialect: Dialect, entry: Object, keeps_thinking: bool) -> list[Any]:

@@ -7,8 +7,8 @@ import anyio
 import anyio.lowlevel
 
 from ..asgi import BODY, DESCRIBES_BODY, Message, Receive, Send, body_message, header, send_json, without
+from ..edges.context import RequestContext
 from ..events import EventKind
-from ..ledger.visit import Visit
 from ..wire.values import Object
 from .apis.base import stated_error
 from .calls import Limits, ToolCall, run_calls
@@ -23,8 +23,16 @@ _GRACE = 2.0
 
 
 class Loop:
-    def __init__(self, visit: Visit, request: LoopRequest, limits: Limits, call_app: CallApp, send: Send) -> None:
-        self._visit, self._request, self._limits, self._call_app, self._send = visit, request, limits, call_app, send
+    def __init__(
+        self, context: RequestContext, request: LoopRequest, limits: Limits, call_app: CallApp, send: Send
+    ) -> None:
+        self._context, self._request, self._limits, self._call_app, self._send = (
+            context,
+            request,
+            limits,
+            call_app,
+            send,
+        )
         self._api = request.api
         self._composer = self._api.composer(self._api, request.declared)
         self._round: Round | None = None
@@ -79,8 +87,8 @@ class Loop:
         if not self._must_resend:
             composer.begin_round()
         self._must_resend = False
-        self._visit.report(EventKind.GATEWAY_ROUND, 1, request.dialect.name)
-        limit = self._visit.ledger.max_body_bytes
+        self._context.report(EventKind.GATEWAY_ROUND, 1, request.dialect.name)
+        limit = self._context.worker.max_body_bytes
         this = self._round = Round(composer, limit, self._on_start, self._forward, self._on_end, self._close_stream)
 
         async def receive() -> Message:
@@ -91,7 +99,9 @@ class Loop:
             return {"type": "http.disconnect"}
 
         # Tools run only once this has returned: an app that crashes can still end its stream cleanly.
-        await self._call_app(request.body(is_last=self._is_last), request.hidden_rounds.our_blocks, receive, this.send)
+        await self._call_app(
+            request.body(is_last=self._is_last), request.hidden_rounds.our_thinking, receive, this.send
+        )
         if self._is_finished or self._client_left or self._must_resend:
             return
         if not this.has_ended:
@@ -154,7 +164,7 @@ class Loop:
         composer.shows_searches |= bool(searches)
         await self._forward(b"".join([composer.search_begins(calls[at]) for at in searches[:1]]) + composer.ping)
         self._ran_tools = True
-        outcomes = await run_calls(calls, declared, self._limits, self._visit.report)
+        outcomes = await run_calls(calls, declared, self._limits, self._context.report)
         await self._show_searches([(calls[at], outcomes[at]) for at in searches])
         results = [api.result(call.id, outcome) for call, outcome in zip(calls, outcomes, strict=True)]
         parts = [api.with_empty_input(part) if self._is_malformed(part) else part for part in parts]
@@ -183,7 +193,7 @@ class Loop:
         try:
             await request.hidden_rounds.remember(shown, request.hidden, last, pending, composer.reply_ids())
         except Exception as error:
-            self._visit.report_fault(error, "remembering hidden rounds")
+            self._context.report_fault(error, "remembering hidden rounds")
         if self._is_streaming:
             await self._end_stream(composer.last_frames(shown))
         elif composer.is_untouched:

@@ -3,35 +3,20 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from ..dialects.refusals import CAN_BE_OUR_DOING
 from ..ledger.history import History
-from ..ledger.visit import Visit
-from ..wire.values import REMOVE, UNREADABLE, Object, decoder, elements, members, parse, splice, view
+from ..wire.values import UNREADABLE, Object, elements, members, parse, splice
 from .apis.base import LoopApi, Refusal
 from .calls import Declared, ToolCall
 from .hidden_rounds import HiddenRounds, thinking_marks
 from .tools import Outcome, Tool
 
-_SETTINGS = ("background", "conversation", "max_tool_calls", "n", "tool_choice")
-
-
-class _Named(Struct, gc=False):
-    """Enough of a declaration to tell that it is not ours. Clients declare dozens, with long schemas."""
-
-    type: Any = None
-    name: Any = None
-    function: "_Named | None" = None
-
-
-_NAMES = decoder(list[_Named])
-
 
 class LoopRequest:
-    def __init__(self, visit: Visit, history: History, api: LoopApi) -> None:
-        self.api, self.dialect = api, history.dialect
-        self.hidden_rounds = HiddenRounds(visit, history, api)
+    def __init__(self, history: History, api: LoopApi, hidden_rounds: HiddenRounds) -> None:
+        self.api, self.dialect, self.hidden_rounds = api, history.dialect, hidden_rounds
         self.declared: dict[str, Declared] = {}
         self.hidden: list[Object] = []
         """The entries that the rounds so far have added."""
@@ -66,7 +51,7 @@ class LoopRequest:
 
     @property
     def forbids_tools(self) -> bool:
-        return self._choice in ("none", {"type": "none"})
+        return self.api.forbids_tools(self._choice)
 
     def _setting(self, name: str) -> Any:
         if not self._settings:
@@ -74,36 +59,40 @@ class LoopRequest:
         return parse(self._settings[name]) if name in self._settings else None
 
     def _loop_settings(self) -> Object:
-        return {name: self._setting(name) for name in _SETTINGS}
+        return {name: self._setting(name) for name in self.api.setting_keys}
 
     def _declare(self, tools: Mapping[str, Tool]) -> None:
-        declarations = self._history.document.view.tools
+        api, declarations = self.api, self._history.document.view.tools
         try:
-            names = view(declarations, _NAMES)
-            suspects = [(each.function or each).name in tools or "web_search" in str(each.type) for each in names]
-            specs: list[Any] = elements(declarations) if any(suspects) else []
-            found = [self.api.declare(parse(spec), tools) if suspects[at] else None for at, spec in enumerate(specs)]
+            names = api.may_be_ours(declarations, tools)
+            specs = elements(declarations) if any(may_be for _, may_be in names) else []
+            found = [
+                api.declare(parse(spec), tools) if may_be else None
+                for spec, (_, may_be) in zip(specs, names, strict=False)
+            ]
         except UNREADABLE:  # no tools, or malformed ones: that is for the vendor to judge
             return
-        if not any(found):
+        ours = [each for each in found if each]
+        if not ours:
             return
-        self.declared = {ours[0]: ours[1] for ours in found if ours}
-        self._client_tools = [spec for spec, ours in zip(specs, found, strict=True) if not ours]
-        taken = [(name.function or name).name for name, ours in zip(names, found, strict=True) if not ours]
-        if clash := self.declared.keys() & taken or (len(self.declared) + len(taken) < len(specs) and self.declared):
+        self.declared = {each.name: each.terms for each in ours}
+        self._client_tools = [spec for spec, each in zip(specs, found, strict=True) if not each]
+        clients_names = [name for (name, _), each in zip(names, found, strict=True) if not each]
+        if clash := self.declared.keys() & clients_names or (self.declared if len(self.declared) < len(ours) else ()):
             raise Refusal(f"Two tools have the same name, and this gateway runs one of them ({', '.join(clash)}).")
-        self.api.check(self._loop_settings(), self.declared)
-        if any(ours and ours[2] != parse(spec) for spec, ours in zip(specs, found, strict=True)):
-            self._edits["tools"] = [ours[2] if ours else spec for spec, ours in zip(specs, found, strict=True)]
-        choice = self._setting("tool_choice")
-        self._choice = self.api.model_choice(choice, self.declared)
+        api.check(self._loop_settings(), self.declared)
+        pairs = list(zip(specs, found, strict=True))
+        if any(each and each.spec != parse(spec) for spec, each in pairs):
+            self._edits[api.tools_key] = [each.spec if each else spec for spec, each in pairs]
+        choice = self._setting(api.choice_key)
+        self._choice = api.model_choice(choice, self.declared)
         if self._choice != choice:
-            self._edits["tool_choice"] = self._choice
+            self._edits[api.choice_key] = self._choice
 
     def _entries(self) -> list[Any]:
         document = self._history.document
         if isinstance(document.view.entries, str):
-            return self._edits.get(self.dialect.history_key) or [{"role": "user", "content": document.view.entries}]
+            return self._edits.get(self.dialect.history_key) or [self.api.user_entry(document.view.entries)]
         return list(self._edits.get(self.dialect.history_key, document.entries))
 
     def _prepend(self, results: Sequence[Object], order: Sequence[str]) -> None:
@@ -134,9 +123,9 @@ class LoopRequest:
         api, said = self.api, self.api.entries_of(parts)
         self._newest = api.with_results(results, [], [call.id for call in calls])
         self.hidden += said + self._newest
-        self.hidden_rounds.our_blocks |= thinking_marks(self.dialect, said)
+        self.hidden_rounds.our_thinking |= thinking_marks(self.dialect, said)
         if api.forced_name(self._choice) in ("", *(call.name for call in calls)):
-            self._edits["tool_choice"] = self._choice = api.relaxed(self._choice)
+            self._edits[api.choice_key] = self._choice = api.relaxed(self._choice)
 
     def body(self, *, is_last: bool) -> bytes:
         return self._build(is_last=is_last) if self.hidden or is_last else self.first_body
@@ -146,11 +135,7 @@ class LoopRequest:
         if self.hidden:
             is_kept = self.api.keeps_history(self._loop_settings())
             edits[self.dialect.history_key] = self._newest if is_kept else self._entries() + self.hidden
-        if is_last and not self._client_tools:
-            edits |= dict.fromkeys(("tools", "tool_choice", "parallel_tool_calls"), REMOVE)
-        elif is_last:
-            edits["tools"] = self._client_tools
-            if self.api.forced_name(self._choice) in self.declared or "allowed_tools" in str(self._choice):
-                edits["tool_choice"] = REMOVE
+        if is_last:
+            edits |= self.api.last_round_edits(self._client_tools, self._choice, self.declared)
         body = self._history.document.body
         return splice(body, edits) if edits else body

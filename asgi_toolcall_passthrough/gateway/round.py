@@ -7,6 +7,7 @@ import anyio
 from ..asgi import BODY, START, Message, header
 from ..wire import sse
 from ..wire.codings import Decompress, UnknownCoding, decompressed, decompressor
+from ..wire.framing import TooLarge
 from ..wire.values import UNREADABLE, parse
 from .apis.base import Composer
 
@@ -32,7 +33,7 @@ class Round:
         self.has_ended = False
         self._composer, self._limit = composer, limit
         self._on_start, self._forward, self._on_end, self._on_over = on_start, forward, on_end, on_over
-        self._splitter = sse.Splitter(limit)
+        self._framing = sse.EventStream(limit)
         self._decompress: Decompress | None = None
         self._size = 0
 
@@ -85,14 +86,16 @@ class Round:
     def _compose(self, chunk: bytes, more: object) -> bytes:
         composer, out = self._composer, []
         try:
-            run = self._splitter.feed(self._decompress(chunk) if self._decompress else chunk)
-            if not more and (rest := self._splitter.rest()).strip():
+            run = self._framing.feed(self._decompress(chunk) if self._decompress else chunk)
+            if not more and (rest := self._framing.rest()).strip():
                 run += rest + b"\n\n"
-            for frame, payload in sse.events(run):
+            for frame, payload in self._framing.frames(run):
+                if payload and frame[-2:] != b"\n\n":
+                    frame = sse.with_blank_line(frame)
                 out.append(composer.take_frame(frame, payload) if payload else frame)
                 if composer.ended or composer.failed:
                     break
-        except (*UNREADABLE, sse.TooLarge):
+        except (*UNREADABLE, TooLarge):
             self.problem = "The model's stream is malformed."
         return b"".join(out)
 

@@ -1,4 +1,4 @@
-"""The process's one byte-bounded cache."""
+"""The process's one cache, bounded in bytes. The repository and `incremental.py` share it."""
 
 import threading
 from collections.abc import Hashable

@@ -1,189 +1,229 @@
-"""The assistant turns of a request.
+"""Read a request's history into assistant turns, each with digests of what came before it."""
 
-A request is mostly the one before it plus a step. So a scan is kept with a hash of the bytes that it covered, and
-the next request that holds those bytes is read only around them.
-"""
-
+import threading
 from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
-from msgspec import DecodeError, Raw, Struct
-from xxhash import xxh3_64_intdigest, xxh3_128_digest
+from cachetools import LRUCache, cached
+from msgspec import Raw, Struct, field
+from xxhash import xxh3_128_digest
 
 from ..dialects.base import Dialect, Role
-from ..dialects.turns import content_pieces
-from ..wire.document import Document, Patches, Span
-from ..wire.values import elements, mask
-from .cache import Cache
-from .identity import Setting
-from .plan import Plan
-from .records import Kind
-from .scan import TURN_BYTES, Placed, Scan, digest, read_entry
+from ..dialects.ids import long_id, tag_in, without_tag
+from ..dialects.turns import Turn, content_pieces
+from ..wire.document import Document, Extent, Span
+from ..wire.values import UNREADABLE, parse
+from .dates import without_dates
 
-_UNSETTLED = 12
-"""Clients move cache markers among this many last entries."""
-_BRANCHES = 4
-"""How many histories that begin alike are kept apart."""
-_SMALLEST_LEVEL = 7
+_SEPARATOR = b"\xff"  # not in UTF-8
 
 
-class _Kept(Struct, eq=False):
-    scan: Scan
-    lead_in: int
-    """How far before the anchor its bytes start."""
-    length: int
-    digest: bytes
-    continues: str
-    plans: dict[Kind, Plan]
-    size: int = 0
+def digest(pieces: Sequence[bytes], seed: int = 0) -> bytes:
+    return xxh3_128_digest(_SEPARATOR.join(pieces), seed)
+
+
+def reply_digest(turn: Turn) -> bytes:
+    """What a turn says, whatever its ids. Clients change the case of a name, and proxies drop the text beside calls."""
+    return digest([call.name.lower().encode() + call.arguments for call in turn.calls]) if turn.calls else turn.text
+
+
+def long_ids(turn: Turn) -> tuple[str, ...]:
+    return tuple([found for call in turn.calls if (found := long_id(call.id, call.name))])
+
+
+class Prefix(Struct, frozen=True, gc=False):
+    """Digests of what comes before a turn, without the system prompt that opens the history."""
+
+    everything: bytes
+    messages: bytes
+    """Of the entries since the turn before."""
+    prompts: bytes
+    """The same, without tools' results."""
+    format_1_conversation: bytes
+    format_1_system: bytes
+
+
+class Result(Struct, frozen=True, gc=False):
+    """An entry that answers calls."""
+
+    extent: Extent
+    has_tag: bool
+
+
+class HistoryTurn(Struct, frozen=True, eq=False, gc=False):
+    turn: Turn
+    extent: Extent
+    prefix: Prefix
+    user_turn: int
+    """How many user messages come before it."""
+    has_tag: bool
+    results_before: tuple[Result, ...]
+    """Those since the turn before."""
+
+
+class Entry(Struct, gc=False):
+    role: Role
+    content: list[Any]
+    has_tag: bool = False
+
+
+def read_entry(dialect: Dialect, raw: Raw) -> Entry:
+    try:
+        value = parse(raw)
+        role, content = dialect.read_entry(value)
+    except UNREADABLE:  # judging a malformed entry is the vendor's job
+        return Entry(Role.TOOL, [bytes(raw)])
+    if role is Role.USER or role is Role.SYSTEM:
+        return Entry(role, content)
+    try:
+        return Entry(role, content, any(tag_in(each) for each in dialect.ids_in(value).values() if each))
+    except UNREADABLE:
+        return Entry(role, content)
+
+
+class HistoryReader(Struct, eq=False):
+    """Takes entries in order. Their positions count from the first that is not part of the opening system prompt."""
+
+    seed: int
+    everything: bytes
+    format_1_conversation: bytes
+    format_1_system: bytes = b""
+    messages: bytes = b""
+    prompts: bytes = b""
+    position: int = 0
+    user_turn: int = 0
+    has_fields: bool = False
+    results: list[Result] = field(default_factory=list)
+    """Those since the last turn."""
+    turns: list[HistoryTurn] = field(default_factory=list)
+    replies: list[bytes] = field(default_factory=list)
+    """The `reply_digest` of each turn."""
+    long_ids: list[tuple[str, ...]] = field(default_factory=list)
+    """Those of each turn."""
+    call_ids: list[str] = field(default_factory=list)
+    """Those of all turns, without their tags."""
+    echoed_bytes: int = 0
+    """The size of the turns that came with fields."""
+
+    def copy(self) -> "HistoryReader":
+        reader = copy(self)
+        reader.results, reader.turns, reader.replies = self.results.copy(), self.turns.copy(), self.replies.copy()
+        reader.long_ids, reader.call_ids = self.long_ids.copy(), self.call_ids.copy()
+        return reader
+
+    def prefix(self) -> Prefix:
+        """Of the turn that would come next."""
+        everything = xxh3_128_digest(self.everything + self.messages, self.seed)
+        return Prefix(everything, self.messages, self.prompts, self.format_1_conversation, self.format_1_system)
+
+    def take(self, dialect: Dialect, raws: Sequence[Raw], entries: Sequence[Entry], spans: Sequence[Span]) -> None:
+        first = 0
+        for at, entry in enumerate(entries):
+            goes_on = dialect.joins_entries and at + 1 < len(entries) and entries[at + 1].role is Role.ASSISTANT
+            if entry.role is Role.ASSISTANT and goes_on:
+                continue
+            extent = Extent(self.position + first, self.position + at + 1, (spans[first][0], spans[at][1]))
+            if entry.role is Role.ASSISTANT:
+                self._take_turn(dialect, raws[first : at + 1], entries[first : at + 1], extent)
+            else:
+                self._take_message(entry, extent)
+            first = at + 1
+        self.position += len(entries)
+
+    def _take_message(self, entry: Entry, extent: Extent) -> None:
+        role, seed = entry.role, self.seed
+        if role is Role.SYSTEM:
+            self.format_1_system = digest([self.format_1_system, *entry.content], seed)
+        elif role is Role.USER:
+            self.user_turn += 1
+        else:
+            self.results.append(Result(extent, entry.has_tag))
+        for piece in entry.content or (b"",):  # piece by piece, as APIs group them differently
+            if role is Role.SYSTEM:
+                piece = without_dates(piece)
+            else:
+                self.format_1_conversation = xxh3_128_digest(self.format_1_conversation + piece, seed)
+            self.messages = xxh3_128_digest(self.messages + piece, seed)
+            if role is not Role.TOOL:
+                self.prompts = xxh3_128_digest(self.prompts + piece, seed)
+
+    def _take_turn(self, dialect: Dialect, raws: Sequence[Raw], entries: Sequence[Entry], extent: Extent) -> None:
+        seed = self.seed
+        try:
+            turn = dialect.read_turn([part for entry in entries for part in entry.content])
+        except UNREADABLE:  # judging a malformed turn is the vendor's job
+            self.messages = digest([self.messages, *map(bytes, raws)], seed)
+            self.format_1_conversation = digest([self.format_1_conversation, *map(bytes, raws)], seed)
+            self.results.append(Result(extent, any(entry.has_tag for entry in entries)))
+            return
+        prefix, reply, has_tag = self.prefix(), reply_digest(turn), any(entry.has_tag for entry in entries)
+        self.turns.append(HistoryTurn(turn, extent, prefix, self.user_turn, has_tag, tuple(self.results)))
+        self.replies.append(reply)
+        self.long_ids.append(long_ids(turn))
+        if turn.fields:
+            self.has_fields = True
+            self.echoed_bytes += extent.span[1] - extent.span[0]
+        self.everything = xxh3_128_digest(prefix.everything + reply + turn.text, seed)
+        self.messages, self.prompts, self.results = b"", b"", []
+        for call in turn.calls:
+            self.call_ids.append(without_tag(call.id))
+            chained = (self.format_1_conversation, call.name.encode(), call.arguments)
+            self.format_1_conversation = digest(chained, seed)
+
+
+class Opening(Struct, frozen=True):
+    """The system prompt that opens a history."""
+
+    entry_count: int
+    exact: bytes
+    """A digest of it."""
+    undated: bytes
+    """A digest of it without its dates and times of day."""
+
+
+def read_opening(dialect: Dialect, document: Document, raws: Sequence[Raw], seed: int) -> Opening:
+    pieces, count = content_pieces(document.view.system), 0
+    for raw in raws:
+        entry = read_entry(dialect, raw)
+        if entry.role is not Role.SYSTEM:
+            break
+        pieces += entry.content
+        count += 1
+    exact = digest(pieces, seed)
+    return Opening(count, exact, _undated(exact, pieces, seed) if pieces else exact)
+
+
+@cached(LRUCache(1024), key=lambda exact, *_: exact, lock=threading.Lock())
+def _undated(exact: bytes, pieces: Sequence[bytes], seed: int) -> bytes:
+    return digest([without_dates(piece) for piece in pieces], seed)
 
 
 class History:
-    def __init__(self, dialect: Dialect, body: bytes, tenant: bytes, cache: Cache) -> None:
-        """Raises one of `UNREADABLE` if the body is not a request of this dialect."""
-        self.dialect, self._tenant, self._cache = dialect, tenant, cache
-        self._seed = int.from_bytes(tenant[:8])
-        self.plans: dict[Kind, Plan] = {}
-        """What was last decided for this conversation, at edge 2 and at edge 1."""
-        try:
-            self._read(dialect.open(body, body))
-        except DecodeError:
-            self._read(dialect.open(body, mask(body)))
+    """A request that has been read to its end. Nothing changes it after that."""
 
-    def _read(self, document: Document) -> None:
-        self.document, text = document, document.text
-        # Some point that stays put from one request to the next, and comes after a system prompt that may not.
-        self._anchor = max(0, text.find(b'"user"', max(0, text.find(b'"%s"' % self.dialect.history_key.encode()))))
-        self._resumed: tuple[object, _Kept] | None = None
-        self._kept: _Kept | None = None
-        self.offset: int | None = None
-        """Where the first entry that is not a system message starts, if that is known."""
-        scan = self._resume() or self._scan_all()
-        self.turns, self.question, self.has_fields = scan.turns, scan.question, scan.has_fields
-        self.setting = Setting(scan.conversation, self.system + scan.later_system)
+    def __init__(self, dialect: Dialect, document: Document, opening: Opening, reader: HistoryReader) -> None:
+        self.dialect, self.document, self.opening = dialect, document, opening
+        self.turns, self.replies, self.long_ids = reader.turns, reader.replies, reader.long_ids
+        self.call_ids, self.has_fields, self.user_turn = reader.call_ids, reader.has_fields, reader.user_turn
+        self.last_results = reader.results
+        self.prefix = reader.prefix()
         """What comes before the reply."""
 
-    def setting_of(self, placed: Placed) -> Setting:
-        return Setting(placed.conversation, self.system + placed.later_system)
 
-    def entries_of(self, placed: Placed) -> list[Raw]:
-        if self.offset is None:
-            return self.document.entries[self.lead + placed.start : self.lead + placed.stop]
-        text = self.document.text[self.offset + placed.span[0] : self.offset + placed.span[1]]
-        return [Raw(text)] if placed.stop - placed.start == 1 else elements(b"[%s]" % text)
-
-    def edited(self, patches: Patches) -> bytes:
-        """The body with other entries, or none, in the places of some turns."""
-        if self.offset is not None and all(patches.texts):
-            return self.document.patched(self.offset, patches)
-        entries: list[Any] = list(self.document.entries)
-        by_start = {placed.span[0]: placed for placed in self.turns}
-        for gap, text in zip(reversed(patches.gaps), reversed(patches.texts), strict=True):
-            placed = by_start[gap.stop]
-            entries[self.lead + placed.start : self.lead + placed.stop] = [text] if text else []
-        return self.document.with_entries(entries)
-
-    @property
-    def settled(self) -> int:
-        """How many turns the next request is likely to share."""
-        return len(self._kept.scan.turns) if self._kept else 0
-
-    def weigh(self, more_bytes: int) -> None:
-        """Count something that was noted on a turn."""
-        if self._kept:
-            self._kept.scan.size += more_bytes
-
-    def keep(self) -> None:
-        """Keep the scan for the next request, with what has been decided for it."""
-        if not (kept := self._kept):
-            return
-        kept.plans = self.plans.copy()
-        kept.size = TURN_BYTES + kept.scan.size + sum([plan.size for plan in self.plans.values()])
-        level = (kept.length - kept.lead_in).bit_length() - 1
-        key, outgrown = self._key(level), None
-        if self._resumed:
-            old_key, outgrown = self._resumed
-            if old_key != key:
-                self._put(old_key, [each for each in self._cache.get(old_key) or () if each is not outgrown])
-        others = [each for each in self._cache.get(key) or () if each is not outgrown and each.digest != kept.digest]
-        self._put(key, [kept, *others[: _BRANCHES - 1]])
-
-    def _put(self, key: object, branches: list[_Kept]) -> None:
-        if branches:
-            self._cache.put(key, branches, sum([each.size for each in branches]))
-        else:
-            self._cache.discard(key)
-
-    def _key(self, level: int) -> object:
-        """A scan is filed under the longest run of 2**level bytes from the anchor that it covers."""
-        run = memoryview(self.document.text)[self._anchor : self._anchor + (1 << level)]
-        return self._tenant, self.dialect.name, xxh3_64_intdigest(run)
-
-    def _digest(self, start: int, length: int) -> bytes:
-        return xxh3_128_digest(memoryview(self.document.text)[start : start + length], self._seed)
-
-    def _resume(self) -> Scan | None:
-        document = self.document
-        for level in range((len(document.text) - self._anchor).bit_length() - 1, _SMALLEST_LEVEL - 1, -1):
-            key = self._key(level)
-            for kept in self._cache.get(key) or ():
-                start = self._anchor - kept.lead_in
-                if start < 0 or self._digest(start, kept.length) != kept.digest:
-                    continue
-                before, after = document.around(start, start + kept.length) or (None, [])
-                if before is None or self._take_system(before) < len(before) or self._continues != kept.continues:
-                    continue
-                self._resumed, self._kept, self.offset, self.plans = (key, kept), kept, start, kept.plans.copy()
-                spans = document.spans_after(start + kept.length, after)
-                return self._advance(_copy(kept.scan), after, [(a - start, b - start) for a, b in spans])
-        return None
-
-    def _scan_all(self) -> Scan:
-        entries = self.document.entries
-        entries = entries[self._take_system(entries) :]
-        # A first request has no turn to edit or to keep.
-        spans = (self.document.locate() or [])[self.lead :] if len(entries) > 1 else []
-        if spans:
-            self.offset = start = spans[0][0]
-            spans = [(a - start, b - start) for a, b in spans]
-        scan = Scan(self._seed, self._continues.encode(), [])
-        return self._advance(scan, entries, spans or [(at, at) for at in range(len(entries))])
-
-    def _take_system(self, entries: Sequence[Raw]) -> int:
-        request = self.document.view
-        pieces, self.lead, self._continues = content_pieces(request.system), 0, str(request.continues)
-        for entry in entries:
-            role, content = read_entry(self.dialect, entry)
-            if role is not Role.SYSTEM:
-                break
-            pieces += content
-            self.lead += 1
-        self.system = digest(pieces, self._seed)
-        return self.lead
-
-    def _advance(self, scan: Scan, entries: list[Raw], spans: list[Span]) -> Scan:
-        """Scan to the end, and note the furthest state that the next request is likely to share."""
-        dialect, settled = self.dialect, len(entries)
-        read = [read_entry(dialect, entry) for entry in entries]
-        for at in range(max(0, settled - _UNSETTLED), settled):
-            if b'"cache_control"' in bytes(entries[at]):
-                settled = at
-                break
-        while settled and read[settled - 1][0] is Role.ASSISTANT:  # the next entry may join it
-            settled -= 1
-        scan.take(dialect, entries, read[:settled], spans)
-        if settled and scan.turns and (start := self.offset) is not None:
-            length, lead_in = spans[settled - 1][1], self._anchor - start
-            if length - lead_in >= 1 << _SMALLEST_LEVEL:
-                self._kept = _Kept(scan, lead_in, length, self._digest(start, length), self._continues, {})
-        if settled < len(entries):
-            scan = _copy(scan)
-            scan.take(dialect, entries[settled:], read[settled:], spans[settled:])
-        return scan
+def seed_for(tenant: bytes) -> int:
+    return int.from_bytes(tenant[:8])
 
 
-def _copy(scan: Scan) -> Scan:
-    scan = copy(scan)
-    scan.turns = scan.turns.copy()
-    return scan
+def start_reading(dialect: Dialect, document: Document, seed: int) -> tuple[Opening, HistoryReader, list[Span]]:
+    """Read the opening, and find the spans of the entries after it."""
+    opening = read_opening(dialect, document, document.entries, seed)
+    continues = str(document.view.continues).encode()
+    return opening, HistoryReader(seed, continues, continues), document.locate(opening.entry_count)
+
+
+def read_history(dialect: Dialect, document: Document, tenant: bytes) -> History:
+    opening, reader, spans = start_reading(dialect, document, seed_for(tenant))
+    raws = document.entries[opening.entry_count :]
+    reader.take(dialect, raws, [read_entry(dialect, raw) for raw in raws], spans)
+    return History(dialect, document, opening, reader)

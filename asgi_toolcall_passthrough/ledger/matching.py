@@ -1,58 +1,221 @@
-"""Choose a turn's record among those filed under its keys. A wrong value is worse than none."""
+"""Choose each turn's record among those that its keys lead to. A wrong value is worse than none, so nothing guesses."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum, auto
+from typing import TypeVar
+
+from msgspec import Struct
 
 from ..dialects.field_values import tokens
-from ..dialects.ids import Strength
+from ..dialects.ids import tag_in
 from ..dialects.turns import Turn
 from ..stores.base import VALUES_PER_KEY
-from .identity import Setting
+from .keys import Anchor, Conversation, Key, Lookup, id_key
 from .records import Kind, Record
 
-Candidates = Sequence[tuple[Strength, Sequence[Record]]]
-"""What each row of the matching table found, in the table's order."""
+T = TypeVar("T")
+Found = Mapping[Key, Sequence[Record]]
+"""The records under each key, newest first."""
+_NEWEST_TURNS = 4
+"""Only their ids are filed: some proxies make up new ids for all turns on every request."""
 
 
-class Match(NamedTuple):
+class Evidence(Enum):
+    OWN_ID = auto()
+    """A long id that the turn had when it was recorded."""
+    INPUT = auto()
+    ANCHOR = auto()
+    GIVEN_ID = auto()
+    """A long id that a proxy or a client gave it later."""
+    FORMAT_1 = auto()
+
+
+class Match(Struct, frozen=True, gc=False):
     record: Record | None = None
-    strength: Strength = Strength.POSITIONAL
-    tie: bool = False
+    evidence: Evidence | None = None
+    """With no record and `OWN_ID`, the turn is known and has no record of this kind."""
+    is_tie: bool = False
+    has_twins: bool = False
+    is_final: bool = False
+    """No record that is written later could be a better choice."""
+    vouches_for_id: bool = False
+    """Its long id stands for this turn alone, and is not, say, a fixed one in a prompt's example."""
 
 
-NO_MATCH = Match()
+class _Fit(Struct, gc=False):
+    """The records that one kind of evidence leaves, newest first."""
+
+    evidence: Evidence
+    records: Sequence[Record]
+    is_tie: bool
+    may_have_more: bool = False
+    """The key's list is full, so older records may have left it."""
 
 
-def choose(rows: Candidates, kind: Kind, turn: Turn, setting: Setting, is_own: Callable[[Record], bool]) -> Match:
-    match = NO_MATCH
-    for strength, filed in rows:
-        records = [record for record in filed if record.kind is kind]
-        if not records:
+def is_named_by_id(records: Iterable[Record], long_id: str, kind: Kind) -> bool:
+    """Whether the id is one that a turn was recorded with. Then no other key counts."""
+    return any(record.kind in (kind, Kind.ISSUED) and _has_id(record, (long_id,)) for record in records)
+
+
+def _has_id(record: Record, ids: Sequence[str]) -> bool:
+    return any(call.id in ids or tag_in(call.id) in ids for call in record.calls)
+
+
+class Matcher:
+    """Finds records of one kind. Of several that fit, it takes one that `is_preferred`, such as this vendor's own."""
+
+    def __init__(
+        self, conversation: Conversation, found: Found, kind: Kind, is_preferred: Callable[[Record], bool]
+    ) -> None:
+        self._conversation, self._found, self._kind, self._is_preferred = conversation, found, kind, is_preferred
+
+    def match(self, lookups: Sequence[Lookup], earlier: Sequence[Match] = ()) -> list[Match]:
+        """`lookups` are in the order of their turns. `earlier` has the matches of any turns that they leave out."""
+        # Forwards, since what an anchor proves depends on the turn that it is in.
+        fits: dict[int, list[_Fit]] = {}
+        vouched: dict[int, bool] = {}
+        for lookup in lookups:
+            anchor = lookup.anchor
+            is_known = anchor and (
+                vouched[anchor.position] if anchor.position in vouched else earlier[anchor.position].vouches_for_id
+            )
+            fits[lookup.position] = self._fits(lookup, anchor_is_known=bool(is_known))
+            vouched[lookup.position] = _vouch_for_id(fits[lookup.position])
+
+        # Backwards, since a record names the one that the turn before it was given. That keeps a conversation on one
+        # of several twins, which the vendor's prompt cache and Claude's chain of thinking both need.
+        matches: dict[int, Match] = {}
+        for position in reversed(fits):
+            following = matches.get(position + 1) or (earlier[position + 1] if position + 1 < len(earlier) else None)
+            named = following.record.parent if following and following.record else 0
+            matches[position] = self._choose(position, fits[position], named, vouched[position])
+        return [matches[position] for position in fits]
+
+    def _fits(self, lookup: Lookup, *, anchor_is_known: bool) -> list[_Fit]:
+        """The strongest evidence first."""
+        ids = self._conversation.ids[lookup.position]
+        for key in lookup.by_id:
+            own = [record for record in self._found[key] if _has_id(record, ids)]
+            if any(record.kind in (self._kind, Kind.ISSUED) for record in own):
+                return [self._by_own_id(lookup.position, [record for record in own if record.kind is self._kind])]
+
+        fits = [_Fit(Evidence.INPUT, self._preferred(self._under(lookup.by_input)), is_tie=False)]
+        if lookup.anchor:
+            fits.append(self._by_anchor(lookup.position, lookup.anchor, is_known=anchor_is_known))
+        given = self._under(lookup.by_id)
+        fits.append(_Fit(Evidence.GIVEN_ID, given, not _are_twins(given)))
+        return [fit for fit in fits if fit.records] or self._by_format_1_rules(lookup)
+
+    def _under(self, keys: Iterable[Key]) -> list[Record]:
+        records = {record.stamp: record for key in keys for record in self._found[key] if record.kind is self._kind}
+        return [records[stamp] for stamp in sorted(records, reverse=True)]
+
+    def _preferred(self, records: Sequence[Record]) -> Sequence[Record]:
+        return _narrowed(records, self._is_preferred)
+
+    def _by_own_id(self, position: int, records: Sequence[Record]) -> _Fit:
+        if len(records) > 1:  # a field came after the turn's end, or the vendor used an id again
+            own_input, format_1_input = self._conversation.input(position), self._conversation.format_1_input(position)
+            records = _narrowed(
+                records, lambda record: record.input == own_input or record.format_1_input == format_1_input
+            )
+            records = self._preferred(records)
+        return _Fit(Evidence.OWN_ID, records, not _are_twins(records))
+
+    def _by_anchor(self, position: int, anchor: Anchor, *, is_known: bool) -> _Fit:
+        history = self._conversation.history
+        records, is_full = self._under([anchor.key]), len(self._found[anchor.key]) >= VALUES_PER_KEY
+        if not is_known:
+            records = [record for record in records if record.prompts_since_anchor == anchor.prompts]
+        same_messages = [record for record in records if record.messages_since_anchor == anchor.messages]
+
+        reply = history.replies[position]
+        fitting = [record for record in same_messages if record.reply == reply]
+        if not fitting and not is_full:
+            fitting = [record for record in records if record.reply == reply]
+        if not fitting and not is_full and len({record.reply for record in records}) == 1:
+            # Only one reply followed the anchor, so this is that one, with its arguments tidied.
+            tools = _tools(history.turns[position].turn)
+            fitting = [record for record in same_messages if tools and _tools(record) == tools]
+        preferred = self._preferred(fitting)
+        return _Fit(Evidence.ANCHOR, preferred, not _are_twins(preferred), is_full)
+
+    def _by_format_1_rules(self, lookup: Lookup) -> list[_Fit]:
+        """Those keys say less than today's, so a record must be alone under one, or have only twins there."""
+        fits = []
+        for key in lookup.by_format_1_rules:
+            if records := self._preferred(self._under([key])):
+                is_full = len(self._found[key]) >= VALUES_PER_KEY and key is not lookup.by_format_1_rules[0]
+                fits.append(_Fit(Evidence.FORMAT_1, records, is_full or not _are_twins(records)))
+        return fits
+
+    def _choose(self, position: int, fits: Sequence[_Fit], named: int, vouches: bool) -> Match:
+        candidates = [(fit, record) for fit in fits for record in fit.records]
+        if not candidates:
+            return Match(evidence=Evidence.OWN_ID, is_final=True, vouches_for_id=True) if fits else Match()
+        turn = self._conversation.history.turns[position].turn
+        pointed_out = [each for each in candidates if each[1].stamp == named]
+        if turn.fields and len(candidates) > 1:
+            pointed_out = [each for each in candidates if _is_echoed(each[1], turn)] or pointed_out
+        sure = pointed_out or [(fit, record) for fit, record in candidates if not fit.is_tie]
+        if not sure:
+            return Match(is_tie=True)
+        fit, record = sure[0] if len(sure) == 1 else _narrowed(sure, lambda each: self._is_preferred(each[1]))[0]
+        has_twins = len(fit.records) > 1 or fit.may_have_more
+        is_final = fit.evidence is Evidence.OWN_ID or record.stamp == named
+        return Match(record, fit.evidence, False, has_twins, is_final, vouches)
+
+    def about_turn(self, lookup: Lookup, kind: Kind) -> list[Record]:
+        """Any records of another kind that are about this reply. Their own content tells whether they apply."""
+        reply = self._conversation.history.replies[lookup.position]
+        by_anchor = lookup.anchor.key if lookup.anchor else None
+        return [
+            record
+            for key in lookup.all_keys()
+            for record in self._found[key]
+            if record.kind is kind and (key is not by_anchor or record.reply == reply)
+        ]
+
+
+def _narrowed(items: Sequence[T], test: Callable[[T], bool]) -> Sequence[T]:
+    """The items that pass, or all of them if none does."""
+    return [item for item in items if test(item)] or items if len(items) > 1 else items
+
+
+def _are_twins(records: Sequence[Record]) -> bool:
+    return all(records[0].is_twin_of(other) for other in records[1:])
+
+
+def _vouch_for_id(fits: Sequence[_Fit]) -> bool:
+    if not fits or fits[0].evidence is Evidence.OWN_ID:
+        return bool(fits)
+    # Some clients make an id from the call's name and arguments. It then leads to other conversations' records.
+    given = [record for fit in fits if fit.evidence is Evidence.GIVEN_ID for record in fit.records]
+    return not fits[0].is_tie and _are_twins([fits[0].records[0], *given])
+
+
+def _tools(turn: Turn | Record) -> list[str]:
+    return [call.name.lower() for call in turn.calls]
+
+
+def _is_echoed(record: Record, turn: Turn) -> bool:
+    """Whether the turn came back with a value of this record."""
+    values, signed = [field.value for field in turn.fields if field.value], set().union(*map(tokens, turn.fields))
+    return any(field.value in values or signed & tokens(field) for field in record.fields)
+
+
+def ids_to_file(
+    conversation: Conversation, lookups: Sequence[Lookup], found: Found, matches: Sequence[Match]
+) -> list[tuple[Record, list[Key]]]:
+    """The long ids that a proxy or a client gave to known turns, and that do not lead to their records yet."""
+    additions, count = [], len(conversation.ids)
+    for lookup, match in zip(lookups[-_NEWEST_TURNS:], matches[-_NEWEST_TURNS:], strict=True):
+        ids, record = conversation.ids[lookup.position], match.record
+        if not ids or not record or match.evidence is Evidence.OWN_ID or lookup.position < count - _NEWEST_TURNS:
             continue
-        if len(records) > 1:
-            records = _narrow(records, turn, setting, is_own)
-        newest = records[0]
-        # A full list may have lost its other side of a tie.
-        is_tie = len(filed) >= VALUES_PER_KEY or any(record.setting != newest.setting for record in records)
-        if is_tie and newest.setting != setting:
-            match = match if match.record else Match(tie=True)
-        elif is_own(newest) or strength is Strength.UNIQUE or newest.setting == setting:
-            return Match(newest, strength)
-        elif not match.record:
-            match = Match(newest, strength)  # another vendor's, unless a later row has this one's
-    return match
-
-
-def _narrow(records: list[Record], turn: Turn, setting: Setting, is_own: Callable[[Record], bool]) -> list[Record]:
-    echoed = set().union(*map(tokens, turn.fields))
-    values = [field.value for field in turn.fields if field.value]
-    preferences: list[Callable[[Record], bool]] = [
-        lambda record: bool(values) and any(f.value in values or echoed & tokens(f) for f in record.fields),
-        lambda record: record.setting.conversation == setting.conversation,
-        lambda record: record.setting == setting,
-        is_own,
-        lambda record: record.calls == turn.calls,
-    ]
-    for is_preferred in preferences:
-        records = [record for record in records if is_preferred(record)] or records
-    return records
+        filed = [each for each in found[lookup.by_id[0]] if each.kind is record.kind]
+        # If a new turn comes with an id that another has, filing it again shows that the id proves nothing.
+        is_used_again = lookup.position == count - 1 and _are_twins(filed) and not _are_twins([record, *filed])
+        if not filed or is_used_again:
+            additions.append((record, [id_key(each) for each in dict.fromkeys(ids)]))
+    return additions

@@ -1,96 +1,107 @@
-"""What to do with each turn of a request, with running totals, so that a request pays only for its new turns."""
+"""The decisions for all turns of a request, and the body that they make."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
 from copy import copy
 
 from msgspec import Struct, field
-from xxhash import xxh3_128_digest
 
-from ..dialects.turns import Field
+from ..dialects.base import Dialect
 from ..events import EventKind
-from ..wire.document import Patches
-from ..wire.values import encode
-from .identity import Origin
-from .scan import Placed
-
-NO_MARKS: frozenset[int] = frozenset()
-
-
-class Step(Struct, gc=False):
-    """What to do with one turn."""
-
-    fields: Sequence[Field]
-    outcome: EventKind | None
-    until: float = 0
-    """When it must be decided again."""
-    system: bytes | None = None
-    """The system prompt that it rests on, if any."""
-    patch: bytes | None = None
-    size: int = 0
-    recorded: Sequence[Field] = ()
-    unremedied: Sequence[Field] = ()
-    stamp: int = 0
-    parent: int = 0
-    after_remedy: bool = False
-    thinking_off: bool = False
-    other_origin: Origin | None = None
-    keeps: frozenset[int] = NO_MARKS
-    """Marks of the thinking blocks that the turn came with, and that stay."""
-    adds: frozenset[int] = NO_MARKS
-    without_chain: "Step | None" = None
+from ..wire.document import Document, Patches
+from .history import History, Result, read_history
+from .matching import Match
+from .restore import Decision, Restorer
 
 
 class Plan(Struct, eq=False):
-    steps: list[Step] = field(default_factory=list)
+    """Covers a history's first turns, or all. Its totals let a longer plan be made without going over them again."""
+
+    decisions: list[Decision] = field(default_factory=list)
+    matches: list[Match] = field(default_factory=list)
     patches: Patches = field(default_factory=Patches)
     outcomes: dict[EventKind, int] = field(default_factory=dict)
-    keeps: list[frozenset[int]] = field(default_factory=list)
-    context: object = None
-    until: float = float("inf")
-    system: bytes | None = None
-    size: int = 0
-    stamp: int = 0
-    """Of the last record."""
+    last_stamp: int = 0
+    """Of the last record that a turn is given."""
+    kept_thinking: list[frozenset[int]] = field(default_factory=list)
     adds_thinking: bool = False
     unbroken_from: int = 0
     """From this turn on, each record follows the one before it."""
     thinking_off_in: int = -1
-    """The last question in which a turn needs thinking to be off."""
+    """The last user turn that needs thinking to be off."""
 
-    @classmethod
-    def of(cls, turns: Iterable[Placed], steps: Iterable[Step]) -> "Plan":
-        plan = cls()
-        for placed, step in zip(turns, steps, strict=False):
-            plan.add(placed, step)
-        return plan
-
-    def add(self, placed: Placed, step: Step) -> None:
-        if step.patch is not None:
-            self.patches.add(placed.span, step.patch)
-        if step.outcome:
-            self.outcomes[step.outcome] = self.outcomes.get(step.outcome, 0) + 1
-        if step.keeps:
-            self.keeps.append(step.keeps)
-        if step.adds:
-            self.adds_thinking = True
-        if step.thinking_off:
-            self.thinking_off_in = placed.question
-        if step.stamp:
-            if self.stamp and step.parent != self.stamp and step.outcome is not EventKind.RECOVERED:
-                self.unbroken_from = len(self.steps)
-            self.stamp = step.stamp
-        if step.until < self.until:
-            self.until = step.until
-        self.system = self.system or step.system
-        self.size += step.size
-        self.steps.append(step)
-
-    def copy(self) -> "Plan":
+    def extended(self, restorer: Restorer, decisions: Iterable[Decision]) -> "Plan":
+        """A new plan, with the decisions for the next turns."""
         plan = copy(self)
-        plan.steps, plan.patches = self.steps.copy(), self.patches.copy()
-        plan.outcomes, plan.keeps = self.outcomes.copy(), self.keeps.copy()
+        plan.decisions, plan.matches, plan.patches = self.decisions.copy(), self.matches.copy(), self.patches.copy()
+        plan.outcomes, plan.kept_thinking = self.outcomes.copy(), self.kept_thinking.copy()
+        for decision in decisions:
+            plan._add(restorer, decision)
         return plan
 
+    def _add(self, restorer: Restorer, decision: Decision) -> None:
+        placed = restorer.history.turns[len(self.decisions)]
+        if restorer.is_upstream:
+            _untag(restorer, placed.results_before, self.patches)
+        if decision.patch is not None:
+            self.patches.add(placed.extent, decision.patch)
+        if decision.outcome:
+            self.outcomes[decision.outcome] = self.outcomes.get(decision.outcome, 0) + 1
+        if decision.keeps:
+            self.kept_thinking.append(decision.keeps)
+        if decision.adds:
+            self.adds_thinking = True
+        if decision.thinking_off:
+            self.thinking_off_in = placed.user_turn
+        if decision.stamp and (record := decision.match.record):
+            if self.last_stamp not in (0, record.parent) and decision.outcome is not EventKind.RECOVERED:
+                self.unbroken_from = len(self.decisions)
+            self.last_stamp = decision.stamp
+        self.decisions.append(decision)
+        self.matches.append(decision.match)
 
-def subject_of(fields: Sequence[Field]) -> bytes:
-    return xxh3_128_digest(encode([(each.slot, each.value) for each in fields]))
+    def without_gaps(self, restorer: Restorer, our_thinking: Set[int]) -> "Plan":
+        """Claude lets a request leave out its oldest thinking blocks, or its newest, but none in between.
+
+        `our_thinking`: marks of the blocks that we put in earlier. A client that kept others chose which to keep.
+        """
+        if not self.adds_thinking:
+            return self
+        is_on_purpose = not all(marks <= our_thinking for marks in self.kept_thinking)
+        first = len(self.decisions) if is_on_purpose else self.unbroken_from
+        if not first:
+            return self
+        earlier = map(restorer.without_added_thinking, range(first), self.decisions)
+        return Plan().extended(restorer, [*earlier, *self.decisions[first:]])
+
+    def body(self, restorer: Restorer) -> bytes:
+        """The request's own body, as the same object, if nothing changes."""
+        history, patches = restorer.history, self.patches
+        if restorer.is_upstream and any(result.has_tag for result in history.last_results):
+            _untag(restorer, history.last_results, patches := patches.copy())
+        body = history.document.patched(patches)
+        return history.dialect.without_thinking(body) if self.thinking_off_in == history.user_turn else body
+
+
+def _untag(restorer: Restorer, results: Sequence[Result], patches: Patches) -> None:
+    for result in results:
+        if result.has_tag:
+            patches.add(result.extent, b",".join(restorer.untagged(result.extent)))
+
+
+Decide = Callable[[Sequence[int], Sequence[Match], bool], Awaitable[list[Decision]]]
+"""Looks up and decides the turns at some positions, given the other turns' matches, and whether to trust the cache."""
+
+
+class Planner:
+    """Reads each request whole, and asks the store about each turn. `incremental.py` gets the same results sooner."""
+
+    def read(self, dialect: Dialect, document: Document, tenant: bytes) -> History:
+        """Raises one of `UNREADABLE` if the body is not a request of this dialect."""
+        return read_history(dialect, document, tenant)
+
+    async def plan(self, restorer: Restorer, decide: Decide, has_records: Callable[[], bool]) -> Plan:
+        """`has_records` tells whether, as far as is known by now, this model has left the tenant any record."""
+        return Plan().extended(restorer, await decide(range(len(restorer.history.turns)), (), False))
+
+    def forget_plan(self, restorer: Restorer) -> None:
+        """Its turns have gained records."""

@@ -1,25 +1,13 @@
-"""A record, and its sealed form.
+"""What is stored about a turn. The JSON names and the numbers here are part of the store's format."""
 
-    version (1 byte) | key count (2) | nonce (12) | for each key: its name (16), the sealed data key (48) | body
-
-The body is the record as JSON, sealed with AES-256-GCM under a random data key. So one copy serves all of its keys.
-"""
-
-import os
-from collections.abc import Sequence
+import time
 from enum import IntEnum
+from typing import NamedTuple
 
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ..dialects.turns import Call, Field
-from ..wire.values import decoder, encode
-from .identity import KEY_NAME_BYTES, Origin, Setting
-
-_VERSION = b"\x01"
-_HEADER = 15
-_SLOT = KEY_NAME_BYTES + 48
+from .origins import Origin
 
 
 class Kind(IntEnum):
@@ -35,43 +23,49 @@ class Kind(IntEnum):
     """The gateway loop's rounds that the client did not see."""
 
 
+class Format1Input(NamedTuple):
+    """What came before a turn, as format 1 digests it: without the assistant's text, and with the prompt's dates."""
+
+    conversation: bytes
+    system: bytes
+
+
 class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     kind: Kind
     stamp: int
     """When it was made, in nanoseconds. It also names the record."""
     origin: Origin
     dialect: str
-    setting: Setting
+    format_1_input: Format1Input = field(name="setting")
     calls: tuple[Call, ...]
     fields: tuple[Field, ...]
     parent: int = 0
-    """The stamp of the record before it in its conversation."""
+    """The stamp of the record that the turn before it was given."""
     after_remedy: bool = False
+    """Its request needed a remedy, so earlier turns may have gained a record."""
     subject: bytes = b""
     """For a remedy, a digest of the fields that were refused."""
     thinking_off: bool = False
 
+    # Digests, which `keys.py` explains. A record of format 1 has none.
+    reply: bytes = b""
+    input: bytes = b""
+    messages_since_anchor: bytes = b""
+    prompts_since_anchor: bytes = b""
+    caller: bytes = b""
 
-_RECORD = decoder(Record)
+    def is_twin_of(self, other: "Record") -> bool:
+        """Twins are the same reply to the same input."""
+        if not self.input:
+            return self.format_1_input == other.format_1_input
+        return self.input == other.input and self.reply == other.reply
 
 
-def seal(record: Record, keys: Sequence[bytes]) -> bytes:
-    random = os.urandom(44)
-    nonce, data_key = random[:12], random[12:]
-    slots = [key[:KEY_NAME_BYTES] + AESGCM(key[KEY_NAME_BYTES:]).encrypt(nonce, data_key, _VERSION) for key in keys]
-    body = AESGCM(data_key).encrypt(nonce, encode(record), _VERSION)
-    return b"".join((_VERSION, len(keys).to_bytes(2), nonce, *slots, body))
+_last_stamp = 0
 
 
-def unseal(sealed: bytes, key: bytes) -> Record:
-    """Raises ValueError for a record that is damaged, or of a later format."""
-    body = _HEADER + _SLOT * int.from_bytes(sealed[1:3])
-    slot = sealed.index(key[:KEY_NAME_BYTES], _HEADER, body)
-    version, nonce = sealed[:1], sealed[3:_HEADER]
-    if version != _VERSION:
-        raise ValueError("unknown record format")
-    try:
-        data_key = AESGCM(key[KEY_NAME_BYTES:]).decrypt(nonce, sealed[slot + KEY_NAME_BYTES : slot + _SLOT], version)
-        return _RECORD.decode(AESGCM(data_key).decrypt(nonce, sealed[body:], version))
-    except InvalidTag:
-        raise ValueError("damaged record") from None
+def new_stamp() -> int:
+    """The time, but never the same twice: some clocks tick in milliseconds."""
+    global _last_stamp
+    _last_stamp = stamp = max(time.time_ns(), _last_stamp + 1)
+    return stamp

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..dialects.base import Dialect, Need
+from ..dialects.base import Dialect
 from ..dialects.field_values import is_placeholder, strings, tokens
-from ..dialects.refusals import Complaint, Fault
+from ..dialects.refusals import Complaint, Fault, Need
 from ..dialects.turns import Field, Turn
 
 
-class Case(NamedTuple):
+class RefusedTurn(NamedTuple):
     """A turn of the refused request."""
 
     turn: Turn
@@ -25,19 +25,19 @@ class Remedy(NamedTuple):
     thinking_off: bool = False
 
 
-def prescribe(complaint: Complaint, cases: Sequence[Case], dialect: Dialect, attempt: int) -> dict[int, Remedy]:
+def prescribe(complaint: Complaint, turns: Sequence[RefusedTurn], dialect: Dialect, attempt: int) -> dict[int, Remedy]:
     """Remedies by turn. The first attempt touches as little as it can, and the second as much as it must."""
     if complaint.fault is Fault.UNKNOWN:
-        return _take_out(complaint, cases, attempt)
+        return _take_out(complaint, turns, attempt)
     names = dialect.field_names.get(complaint.need, ())
     if not names:
         return {}
     if complaint.fault is Fault.INVALID:
-        return _replace_suspects(complaint, cases, dialect, names, attempt)
+        return _replace_suspects(complaint, turns, dialect, names, attempt)
     if complaint.need is Need.THINKING:
-        current = {at: case for at, case in enumerate(cases) if case.is_current}
-        return {at: Remedy(_without(case.sent, names), thinking_off=True) for at, case in current.items()}
-    return _fill_gaps(complaint.need, cases, dialect, names, attempt)
+        current = {at: refused for at, refused in enumerate(turns) if refused.is_current}
+        return {at: Remedy(_without(refused.sent, names), thinking_off=True) for at, refused in current.items()}
+    return _fill_gaps(complaint.need, turns, dialect, names, attempt)
 
 
 def _without(fields: Sequence[Field], names: Sequence[str]) -> list[Field]:
@@ -48,37 +48,37 @@ def _with(fields: Sequence[Field], more: Sequence[Field]) -> list[Field]:
     return list({field.slot: field for field in (*fields, *more)}.values())
 
 
-def _take_out(complaint: Complaint, cases: Sequence[Case], attempt: int) -> dict[int, Remedy]:
-    present = {field.name for case in cases for field in case.sent}
+def _take_out(complaint: Complaint, turns: Sequence[RefusedTurn], attempt: int) -> dict[int, Remedy]:
+    present = {field.name for refused in turns for field in refused.sent}
     named = [name for name in present if complaint.mentions(name)]
     if not named or not complaint.is_about_history:
         return {}
     # A vendor names one field at a time, and there is no third attempt.
     names = list(present) if attempt else named
-    kept = {at: _without(case.sent, names) for at, case in enumerate(cases)}
-    return {at: Remedy(fields) for at, fields in kept.items() if len(fields) < len(cases[at].sent)}
+    kept = {at: _without(refused.sent, names) for at, refused in enumerate(turns)}
+    return {at: Remedy(fields) for at, fields in kept.items() if len(fields) < len(turns[at].sent)}
 
 
 def _fill_gaps(
-    need: Need, cases: Sequence[Case], dialect: Dialect, names: Sequence[str], attempt: int
+    need: Need, turns: Sequence[RefusedTurn], dialect: Dialect, names: Sequence[str], attempt: int
 ) -> dict[int, Remedy]:
     remedies, lacking = {}, set()
-    for at, case in enumerate(cases):
-        stand_ins = dialect.stand_ins(need, case.turn, attempt)
+    for at, refused in enumerate(turns):
+        stand_ins = dialect.stand_ins(need, refused.turn, attempt)
         slots = {field.slot for field in stand_ins}
-        withheld = [field for field in case.recorded if field.slot in slots and field not in case.sent]
-        fields = _with(case.sent, withheld if withheld and not attempt else stand_ins)
-        if fields != list(case.sent):
+        withheld = [field for field in refused.recorded if field.slot in slots and field not in refused.sent]
+        fields = _with(refused.sent, withheld if withheld and not attempt else stand_ins)
+        if fields != list(refused.sent):
             remedies[at] = Remedy(fields)
             # Under a stand-in's name, only a value in the stand-in's own place counts.
             elsewhere = {field.name for field in stand_ins}
-            held = [f for f in case.sent if f.name in names and (f.slot in slots or f.name not in elsewhere)]
+            held = [f for f in refused.sent if f.name in names and (f.slot in slots or f.name not in elsewhere)]
             if not any(_has_substance(field, need, attempt) for field in held):
                 lacking.add(at)
     tiers: list[Callable[[int], bool]] = [lambda at: at in lacking]
     if need is not Need.REASONING:  # Gemini checks only the steps since the last user message
-        tiers.insert(0, lambda at: at in lacking and cases[at].is_current)
-        tiers.append(lambda at: cases[at].is_current and not cases[at].recorded)
+        tiers.insert(0, lambda at: at in lacking and turns[at].is_current)
+        tiers.append(lambda at: turns[at].is_current and not turns[at].recorded)
     return next(filter(None, ({at: remedies[at] for at in remedies if tier(at)} for tier in tiers)), {})
 
 
@@ -89,25 +89,25 @@ def _has_substance(field: Field, need: Need, attempt: int) -> bool:
 
 
 def _replace_suspects(
-    complaint: Complaint, cases: Sequence[Case], dialect: Dialect, names: Sequence[str], attempt: int
+    complaint: Complaint, turns: Sequence[RefusedTurn], dialect: Dialect, names: Sequence[str], attempt: int
 ) -> dict[int, Remedy]:
     remedies, named, unrecorded = {}, [], []
-    for at, case in enumerate(cases):
-        held = [field for field in case.sent if field.name in names]
-        fields = _with(_without(case.sent, names), dialect.stand_ins(complaint.need, case.turn, attempt))
-        if not held or {f.slot: f.value for f in fields} == {f.slot: f.value for f in case.sent}:
+    for at, refused in enumerate(turns):
+        held = [field for field in refused.sent if field.name in names]
+        fields = _with(_without(refused.sent, names), dialect.stand_ins(complaint.need, refused.turn, attempt))
+        if not held or {f.slot: f.value for f in fields} == {f.slot: f.value for f in refused.sent}:
             continue
         remedies[at] = Remedy(fields)
         ids = (text for field in held for key, text in strings(field.value) if key == "id")
-        if complaint.entry in case.entries or any(map(complaint.mentions, ids)):
+        if complaint.entry in refused.entries or any(map(complaint.mentions, ids)):
             named.append(at)
-        vouched = set().union(*map(tokens, case.recorded))
+        vouched = set().union(*map(tokens, refused.recorded))
         if not vouched or not all(tokens(field) <= vouched for field in held):
             unrecorded.append(at)
     if not attempt:
         suspects = named or unrecorded or list(remedies)
     else:
         suspects = unrecorded if unrecorded and set(named) <= set(unrecorded) else list(remedies)
-    if any(field.chained for at in suspects for field in cases[at].sent):  # a chain ends at its first bad link
+    if any(field.chained for at in suspects for field in turns[at].sent):  # a chain ends at its first bad link
         suspects = [at for at in remedies if at >= suspects[0]]
     return {at: remedies[at] for at in suspects}

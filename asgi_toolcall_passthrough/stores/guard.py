@@ -6,10 +6,11 @@ import sqlite3
 import threading
 import time
 from bisect import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import anyio
 import anyio.lowlevel
@@ -27,10 +28,23 @@ _RETRY = 0.1
 """Seconds between tries to write the backlog."""
 _BACKLOG_BYTES = 4 * 1024 * 1024
 _BACKLOG_ENTRIES = 1000
+_is_blocking = ContextVar("toolcall_passthrough_is_blocking", default=False)
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that awaits only a `GuardedStore`, and methods that block."""
+    token = _is_blocking.set(True)
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return cast(T, done.value)
+    finally:
+        _is_blocking.reset(token)
+    raise RuntimeError("a blocking call was suspended")
 
 
 class GuardedStore:
-    """With `blocking`, the methods never suspend, so a synchronous HTTP client can drive them."""
+    """Under `run_blocking` its methods never suspend, so a synchronous HTTP client can drive them."""
 
     def __init__(self, store: Store, report: Callable[..., None]) -> None:
         self.store = store
@@ -47,7 +61,7 @@ class GuardedStore:
     def is_failing(self) -> bool:
         return bool(self._failing)
 
-    async def read(self, keys: Sequence[bytes], *, blocking: bool) -> list[list[bytes]] | None:
+    async def read(self, keys: Sequence[bytes]) -> list[list[bytes]] | None:
         """None if the store did not answer."""
         if "read" in self._failing:
             if time.monotonic() < self._next_read:
@@ -58,7 +72,7 @@ class GuardedStore:
                 found = self.store.read_nowait(keys)
             except WouldBlock:
                 deadline = DEADLINE * (1 + len(keys) // _KEYS_PER_DEADLINE)
-                found = await self._in_thread(lambda: self.store.read(keys), blocking, deadline)
+                found = await self._in_thread(lambda: self.store.read(keys), deadline)
         except Exception as error:
             self._next_read = time.monotonic() + _REST
             self._note_failure("read", error)
@@ -66,14 +80,14 @@ class GuardedStore:
         self._note_success("read")
         return found
 
-    async def write(self, entries: Sequence[Entry], *, blocking: bool) -> None:
+    async def write(self, entries: Sequence[Entry]) -> None:
         """While the store is failing, no request waits for a write: a thread keeps trying instead."""
         if not self._failing:
             try:
                 try:
                     self.store.write_nowait(entries)
                 except WouldBlock:
-                    await self._in_thread(lambda: self.store.write(entries), blocking)
+                    await self._in_thread(lambda: self.store.write(entries))
                 return
             except Exception as error:
                 self._note_failure("write", error)
@@ -111,13 +125,13 @@ class GuardedStore:
             if time.monotonic() - start < DEADLINE:
                 self._note_success("read")
 
-    async def _in_thread(self, job: Callable[[], T], blocking: bool, deadline: float = DEADLINE) -> T:
+    async def _in_thread(self, job: Callable[[], T], deadline: float = DEADLINE) -> T:
         # Our own pool starts the job at once, so a busy event loop is not taken for a slow store.
         pool = self._pools.get(os.getpid())
         if pool is None:
             pool = self._pools[os.getpid()] = ThreadPoolExecutor(8, "toolcall-passthrough-store")
         future = pool.submit(job)
-        if blocking:
+        if _is_blocking.get():
             wait([future], deadline)
         else:
             await _wait(future, deadline)

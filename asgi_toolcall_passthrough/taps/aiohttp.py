@@ -1,69 +1,69 @@
 """The tap for aiohttp: a client middleware, put first on each request, so that it runs before any that signs."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import wraps
 from inspect import signature
 from typing import Any
 
+from ..edges.context import active_context
+from ..edges.recording import Recording
+from ..edges.vendor import STALE_AFTER_EDIT, ClientRequest, Target, exchange
 from ..events import logger
-from ..ledger.recording import Recording
 from ..wire.codings import decompressed
-from .exchange import Call, Target, active_visit, exchange
-
-_READS = ("read", "readany", "readchunk", "readexactly", "readline", "readuntil")
 
 
-class _RecordedContent:
-    """Stands in for `response.content`. The iterators are defined here, as the original's would bypass us."""
+class _Unconnected:
+    """The protocol of a stream that we feed ourselves: there is no flow to control."""
 
-    def __init__(self, content: Any, recording: Recording) -> None:
-        self._content, self._recording = content, recording
+    _reading_paused = False
 
-    def __getattr__(self, name: str) -> Any:
-        attribute = getattr(self._content, name)
-        if name not in _READS:
-            return attribute
+    def pause_reading(self) -> None: ...
 
-        async def read(*args: Any, **kwargs: Any) -> Any:
-            result = await attribute(*args, **kwargs)
-            ended_turn = self._recording.feed(result[0] if name == "readchunk" else result)
-            if ended_turn or self._content.at_eof():
-                await self._recording.save(at_end=self._content.at_eof(), blocking=False)
-            return result
-
-        setattr(self, name, read)
-        return read
-
-    def read_nowait(self, n: int = -1) -> bytes:
-        chunk: bytes = self._content.read_nowait(n)
-        self._recording.feed(chunk)
-        return chunk
-
-    async def _until(self, end: object, read: Callable[[], Awaitable[Any]]) -> AsyncIterator[Any]:
-        while (result := await read()) != end:
-            yield result
-
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return self._until(b"", self.readline)
-
-    def iter_any(self) -> AsyncIterator[bytes]:
-        return self._until(b"", self.readany)
-
-    def iter_chunked(self, n: int) -> AsyncIterator[bytes]:
-        return self._until(b"", lambda: self.read(n))
-
-    def iter_chunks(self) -> AsyncIterator[tuple[bytes, bool]]:
-        return self._until((b"", False), self.readchunk)
+    def resume_reading(self, *args: object, **kwargs: object) -> None: ...
 
 
-class _AiohttpCall(Call[Any]):
-    blocking = False
+class _PulledContent:
+    """Stands in for `response.content`. Mixed into aiohttp's `StreamReader`, whose read methods all use `_wait`."""
 
+    feed_data: Callable[[bytes], object]
+    feed_eof: Callable[[], None]
+
+    def __init__(self, original: Any, recording: Recording) -> None:
+        reader: Any = super()
+        reader.__init__(_Unconnected(), original.get_read_buffer_limits()[0], loop=asyncio.get_running_loop())
+        self._original, self._recording = original, recording
+
+    async def _wait(self, func_name: str) -> None:
+        # No generator: a read that times out is cancelled, and the proxy may try it again.
+        original, recording, edited = self._original, self._recording, b""
+        while not edited and not original.at_eof():
+            edited = recording.feed(await original.readany())
+            self.feed_data(edited)
+            if recording.reader.has_news:
+                await recording.save()
+        if original.at_eof():
+            self.feed_data(await recording.finish())
+            self.feed_eof()
+
+    def set_exception(self, *args: Any, **kwargs: Any) -> None:
+        """Closing the response ends up here, and must end a read that is waiting."""
+        reader: Any = super()
+        reader.set_exception(*args, **kwargs)
+        self._original.set_exception(*args, **kwargs)
+
+
+class _AiohttpRequest(ClientRequest[Any]):
     def __init__(
-        self, library: Any, handler: Callable[[Any], Awaitable[Any]], request: Any, decompresses: bool
+        self,
+        library: Any,
+        content_type: type,
+        handler: Callable[[Any], Awaitable[Any]],
+        request: Any,
+        decompresses: bool,
     ) -> None:
-        self._library, self._handler, self._request, self._decompresses = library, handler, request, decompresses
+        self._library, self._content_type = library, content_type
+        self._handler, self._request, self._decompresses = handler, request, decompresses
         self._original = b""
         self._was_edited = False
 
@@ -97,18 +97,24 @@ class _AiohttpCall(Call[Any]):
     def coding(self, response: Any) -> str:
         return "" if self._decompresses else str(response.headers.get("content-encoding", ""))
 
-    async def watch(self, response: Any, recording: Recording) -> None:
-        response.content = _RecordedContent(response.content, recording)
+    async def through(self, response: Any, recording: Recording) -> Any:
+        response.content = self._content_type(response.content, recording)
+        if recording.edits:
+            stale = STALE_AFTER_EDIT if self._decompresses else STALE_AFTER_EDIT | {"content-encoding"}
+            _drop_headers(response, stale)
+        return response
 
 
-class _Unconnected:
-    """The protocol of a stream that has been read already: there is no flow to control."""
-
-    _reading_paused = False
-
-    def pause_reading(self) -> None: ...
-
-    def resume_reading(self, *args: object, **kwargs: object) -> None: ...
+def _drop_headers(response: Any, names: frozenset[str]) -> None:
+    """aiohttp has no public way to change them."""
+    headers = response.headers.copy()
+    for name in names:
+        headers.popall(name, None)
+    if len(headers) < len(response.headers):
+        response._headers = type(response.headers)(headers)
+        response._raw_headers = tuple(pair for pair in response.raw_headers if pair[0].decode().lower() not in names)
+        response._cache.pop("headers", None)
+        response._cache.pop("raw_headers", None)
 
 
 def install(library: Any) -> None:
@@ -118,15 +124,17 @@ def install(library: Any) -> None:
         logger.info("aiohttp is older than 3.12, so its calls are not tapped")
         return
 
+    content_type = type("RecordedStreamReader", (_PulledContent, library.StreamReader), {})
+
     @wraps(request)
     def tapped(session: Any, *args: Any, **options: Any) -> Any:
-        if (visit := active_visit()) is not None:
+        if (context := active_context()) is not None:
             decompresses = (
                 session.auto_decompress if options.get("auto_decompress") is None else options["auto_decompress"]
             )
 
             async def tap(each: Any, handler: Any) -> Any:
-                return await exchange(visit, _AiohttpCall(library, handler, each, decompresses))
+                return await exchange(context, _AiohttpRequest(library, content_type, handler, each, decompresses))
 
             others = session._middlewares if options.get("middlewares") is None else options["middlewares"]
             options["middlewares"] = (tap, *(others or ()))

@@ -4,9 +4,11 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from functools import wraps
 from typing import Any
 
-from ..ledger.recording import Recording
+from ..edges.context import active_context
+from ..edges.recording import Recording
+from ..edges.vendor import STALE_AFTER_EDIT, ClientRequest, Target, exchange
+from ..stores.guard import run_blocking
 from ..wire.codings import decompressed
-from .exchange import Call, Target, active_visit, arecorded, exchange, record_whole, recorded, run_blocking
 
 
 class _Stream:
@@ -33,12 +35,12 @@ class _Stream:
         return getattr(self._original, name)
 
 
-class _HttpxCall(Call[Any]):
+class _HttpxRequest(ClientRequest[Any]):
     def __init__(
-        self, library: Any, stream_type: type, send: Callable[[Any], Any], request: Any, blocking: bool
+        self, library: Any, stream_type: type, send: Callable[[Any], Any], request: Any, *, is_async: bool
     ) -> None:
         self._library, self._stream_type, self._send, self._request = library, stream_type, send, request
-        self.blocking = blocking
+        self._is_async = is_async
 
     def target(self) -> Target:
         url = self._request.url
@@ -63,7 +65,7 @@ class _HttpxCall(Call[Any]):
             request.headers["Content-Length"] = str(len(body))
             request.headers.pop("Transfer-Encoding", None)
             request.read()
-        response = self._send(request) if self.blocking else await self._send(request)
+        response = await self._send(request) if self._is_async else self._send(request)
         return response.status_code, response
 
     async def error_body(self, response: Any) -> bytes:
@@ -72,21 +74,29 @@ class _HttpxCall(Call[Any]):
         # Read below the response, so that the proxy can still read it in any way, raw too.
         stream = response.stream
         try:
-            raw = b"".join(stream if self.blocking else [chunk async for chunk in stream])
+            raw = b"".join([chunk async for chunk in stream] if self._is_async else stream)
         finally:
-            stream.close() if self.blocking else await stream.aclose()
+            await stream.aclose() if self._is_async else stream.close()
         response.stream = self._stream_type(stream, self._library.ByteStream(raw))
         return decompressed(raw, self.coding(response))
 
     def coding(self, response: Any) -> str:
         return "" if response.is_stream_consumed else str(response.headers.get("content-encoding", ""))
 
-    async def watch(self, response: Any, recording: Recording) -> None:
+    async def through(self, response: Any, recording: Recording) -> Any:
         if response.is_stream_consumed:
-            await record_whole(response.content, recording, blocking=self.blocking)
+            if (edited := await recording.whole(response.content)) == response.content:
+                return response
+            response._content = edited  # httpx has no public way to replace a body that it has read
+            vars(response).pop("_text", None)
+            chunks = self._library.ByteStream(edited)
         else:
-            tee = recorded if self.blocking else arecorded
-            response.stream = self._stream_type(response.stream, tee(response.stream, recording))
+            chunks = recording.passing_async(response.stream) if self._is_async else recording.passing(response.stream)
+        response.stream = self._stream_type(response.stream, chunks)
+        if recording.edits:
+            for name in (STALE_AFTER_EDIT | {"content-encoding"}).intersection(response.headers.keys()):
+                del response.headers[name]
+        return response
 
 
 def install(library: Any) -> None:
@@ -96,16 +106,18 @@ def install(library: Any) -> None:
 
     @wraps(send)
     def tapped(client: Any, request: Any, **options: Any) -> Any:
-        if (visit := active_visit()) is None:
+        if (context := active_context()) is None:
             return send(client, request, **options)
-        call = _HttpxCall(library, sync_stream, lambda each: send(client, each, **options), request, True)
-        return run_blocking(exchange(visit, call))
+        call = _HttpxRequest(library, sync_stream, lambda each: send(client, each, **options), request, is_async=False)
+        return run_blocking(exchange(context, call))
 
     @wraps(send_async)
     async def tapped_async(client: Any, request: Any, **options: Any) -> Any:
-        if (visit := active_visit()) is None:
+        if (context := active_context()) is None:
             return await send_async(client, request, **options)
-        call = _HttpxCall(library, async_stream, lambda each: send_async(client, each, **options), request, False)
-        return await exchange(visit, call)
+        call = _HttpxRequest(
+            library, async_stream, lambda each: send_async(client, each, **options), request, is_async=True
+        )
+        return await exchange(context, call)
 
     library.Client.send, library.AsyncClient.send = tapped, tapped_async

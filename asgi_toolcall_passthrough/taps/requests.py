@@ -6,14 +6,14 @@ from io import BytesIO
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from ..ledger.recording import Recording
+from ..edges.context import active_context
+from ..edges.recording import Recording
+from ..edges.vendor import STALE_AFTER_EDIT, ClientRequest, Target, exchange
+from ..stores.guard import run_blocking
 from ..wire.codings import decompressed
-from .exchange import Call, Target, active_visit, exchange, record_whole, recorded, run_blocking
 
 
-class _RequestsCall(Call[Any]):
-    blocking = True
-
+class _RequestsRequest(ClientRequest[Any]):
     def __init__(self, library: Any, send: Callable[[Any], Any], request: Any, is_streamed: bool) -> None:
         self._library, self._send, self._request, self._is_streamed = library, send, request, is_streamed
 
@@ -48,18 +48,27 @@ class _RequestsCall(Call[Any]):
         )
         return decompressed(raw, coding) if raw else bytes(response.content)  # a hook may have read it
 
-    async def watch(self, response: Any, recording: Recording) -> None:
-        if not self._is_streamed:
-            await record_whole(response.content, recording, blocking=True)
-            return
+    async def through(self, response: Any, recording: Recording) -> Any:
+        if self._is_streamed:
+            self._intercept_reads(response, recording)
+        elif (edited := await recording.whole(response.content)) == response.content:
+            return response
+        else:
+            response._content = edited  # requests has no public way to replace a body that it has read
+        for name in STALE_AFTER_EDIT if recording.edits else ():
+            response.headers.pop(name, None)
+        return response
+
+    def _intercept_reads(self, response: Any, recording: Recording) -> None:
+        """`content`, `json` and `iter_lines` all use `iter_content`. A proxy that reads `raw` gets the fallback."""
         iter_content = response.iter_content
 
-        # `content`, `json` and `iter_lines` all read through this. A proxy that reads `raw` gets the fallback.
-        def tee(chunk_size: int | None = 1, decode_unicode: bool = False) -> Any:
-            chunks = recorded(iter_content(chunk_size), recording)
+        def intercepted(chunk_size: int | None = 1, decode_unicode: bool = False) -> Any:
+            chunks = iter_content(chunk_size)
+            chunks = chunks if response._content_consumed else recording.passing(chunks)
             return self._library.utils.stream_decode_response_unicode(chunks, response) if decode_unicode else chunks
 
-        response.iter_content = tee
+        response.iter_content = intercepted
 
 
 def install(library: Any) -> None:
@@ -67,10 +76,10 @@ def install(library: Any) -> None:
 
     @wraps(send)
     def tapped(session: Any, request: Any, **options: Any) -> Any:
-        if (visit := active_visit()) is None:
+        if (context := active_context()) is None:
             return send(session, request, **options)
         is_streamed = options.get("stream", session.stream)
-        call = _RequestsCall(library, lambda each: send(session, each, **options), request, is_streamed)
-        return run_blocking(exchange(visit, call))
+        call = _RequestsRequest(library, lambda each: send(session, each, **options), request, is_streamed)
+        return run_blocking(exchange(context, call))
 
     library.Session.send = tapped

@@ -1,1 +1,1 @@
-"""Bytes in, bytes out: SSE frames, JSON views and splices. No I/O, and no knowledge of any API."""
+"""Bytes in, bytes out: frames, JSON views and splices. No I/O, and no knowledge of any API."""

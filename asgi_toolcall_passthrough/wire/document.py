@@ -2,13 +2,13 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct, field
 
-from .values import BOM, Json, splice, unmask
+from .values import BOM, elements, splice, unmask
 
 Span = tuple[int, int]
 
@@ -17,20 +17,35 @@ _MARKER = b'"%s"' % secrets.token_hex(16).encode()
 _MARKER_ENTRY = Raw(_MARKER)
 
 
-class Patches(Struct, eq=False):
-    """Replacements for spans, in order, held so that applying them needs no loop in Python."""
+class Extent(Struct, frozen=True, gc=False):
+    """Some entries that follow each other. It counts from the document's *base*, the first entry that can be edited.
 
+    What stands before the base may change from one request to the next, and an extent stays true.
+    """
+
+    start: int
+    stop: int
+    span: Span
+    """The same in bytes."""
+
+
+class Patches(Struct, eq=False):
+    """Replacements for extents, in order, held so that applying them needs no loop in Python."""
+
+    extents: list[Extent] = field(default_factory=list)
     gaps: list[slice] = field(default_factory=list)
     texts: list[bytes] = field(default_factory=list)
     end: int = 0
 
-    def add(self, span: Span, text: bytes) -> None:
-        self.gaps.append(slice(self.end, span[0]))
+    def add(self, extent: Extent, text: bytes) -> None:
+        """`text` is entries with commas between them, or empty."""
+        self.extents.append(extent)
+        self.gaps.append(slice(self.end, extent.span[0]))
         self.texts.append(text)
-        self.end = span[1]
+        self.end = extent.span[1]
 
     def copy(self) -> "Patches":
-        return Patches(self.gaps.copy(), self.texts.copy(), self.end)
+        return Patches(self.extents.copy(), self.gaps.copy(), self.texts.copy(), self.end)
 
 
 class Document:
@@ -39,12 +54,15 @@ class Document:
     `text` is the body, or the body after `mask`. Offsets are into that.
     """
 
-    __slots__ = ("_entries", "_key", "_shape", "body", "text", "view")
+    __slots__ = ("_entries", "_key", "_shape", "base", "base_offset", "body", "text", "view")
 
     def __init__(self, body: bytes, text: bytes, shape: msgspec.json.Decoder[Any], key: str) -> None:
         self.body, self.text, self._shape, self._key = body, text, shape, key
         self.view: Any = None
         """The settings, once the entries have been read, all of them or with `around`."""
+        self.base = 0
+        self.base_offset: int | None = None
+        """Where that entry starts in `text`, if that is known."""
         self._entries: list[Raw] | None = None
 
     @property
@@ -67,35 +85,50 @@ class Document:
         self.view = self.view or view
         return view.entries[:at], view.entries[at + 1 :]
 
-    def spans_after(self, offset: int, entries: Iterable[Raw]) -> list[Span]:
+    def spans_after(self, offset: int, entries: Iterable[Raw], base_offset: int = 0) -> list[Span]:
         """Where entries stand that follow each other from this offset."""
         spans, text = [], self.text
         for entry in entries:
             start = gap.end() if (gap := _GAP(text, offset)) else offset
             offset = start + len(entry)
-            spans.append((start, offset))
+            spans.append((start - base_offset, offset - base_offset))
         return spans
 
-    def locate(self) -> list[Span] | None:
-        """Where each entry stands, which msgspec does not tell. None if a copy of the first one misleads us."""
-        text, entries = self.text, self.entries
-        if not entries:
-            return []
-        # A short needle: searching prepares all of it, and the first entry can be megabytes.
-        start = text.find(memoryview(entries[0])[:256], max(0, text.find(b'"%s"' % self._key.encode())))
-        spans = self.spans_after(start, entries)
-        fits = start >= 0 and all(map(text.startswith, entries, [start for start, _ in spans]))
-        return spans if fits and self.around(start, spans[-1][1]) == ([], []) else None
+    def locate(self, base: int) -> list[Span]:
+        """Set the base, and find the spans of the entries from there on, which msgspec does not tell."""
+        self.base, text, entries = base, self.text, self.entries
+        if len(entries) - base > 1:  # a first request has nothing to edit, or next to nothing
+            # A short needle: searching prepares all of it, and the first entry can be megabytes.
+            start = text.find(memoryview(entries[0])[:256], max(0, text.find(b'"%s"' % self._key.encode())))
+            spans = self.spans_after(start, entries)
+            fits = start >= 0 and all(map(text.startswith, entries, [start for start, _ in spans]))
+            # A copy of the first entry elsewhere in the body can mislead the search.
+            if fits and self.around(start, spans[-1][1]) == ([], []):
+                offset = self.base_offset = spans[base][0]
+                return [(start - offset, stop - offset) for start, stop in spans[base:]]
+        return [(0, 0)] * (len(entries) - base)
 
-    def patched(self, offset: int, patches: Patches) -> bytes:
-        """The body with the patches, whose spans count from `offset`."""
-        text = memoryview(self.text)[offset:]
+    def entries_in(self, extent: Extent) -> list[Raw]:
+        if self.base_offset is None:
+            return self.entries[self.base + extent.start : self.base + extent.stop]
+        text = self.text[self.base_offset + extent.span[0] : self.base_offset + extent.span[1]]
+        return [Raw(text)] if extent.stop - extent.start == 1 else elements(b"[%s]" % text)
+
+    def patched(self, patches: Patches) -> bytes:
+        if not patches.texts:
+            return self.body
+        if self.base_offset is None or not all(patches.texts):
+            return self._rewritten(patches)
+        text = memoryview(self.text)[self.base_offset :]
         pieces: list[Any] = [None] * (2 * len(patches.texts) + 2)
-        pieces[0], pieces[-1] = memoryview(self.text)[:offset], text[patches.end :]
+        pieces[0], pieces[-1] = memoryview(self.text)[: self.base_offset], text[patches.end :]
         pieces[1:-1:2], pieces[2:-1:2] = map(text.__getitem__, patches.gaps), patches.texts
         edited = b"".join(pieces)
         return edited if self.text is self.body else (BOM if self.body.startswith(BOM) else b"") + unmask(edited)
 
-    def with_entries(self, entries: Sequence[Json]) -> bytes:
-        """Slower than `patched`, and needs no spans."""
+    def _rewritten(self, patches: Patches) -> bytes:
+        """Slower than splicing bytes, but it needs no spans and can take entries out."""
+        entries: list[Any] = list(self.entries)
+        for extent, text in zip(reversed(patches.extents), reversed(patches.texts), strict=True):
+            entries[self.base + extent.start : self.base + extent.stop] = [text] if text else []
         return splice(self.text, {self._key: Raw(b"[%s]" % b",".join(entries))})

@@ -1,29 +1,30 @@
-"""Split a server-sent event stream into frames, keeping every byte."""
+"""Server-sent events.
+
+A blank line ends a frame. Careless proxies leave it out, so a `data` line that is whole JSON ends one too.
+"""
 
 import re
+from collections.abc import Iterator
 
-from .values import BOM
+from .framing import Frame, Framing
+from .values import BOM, is_object
 
-_FRAME = re.compile(rb"(?:[^\r\n]++(?:\r\n|\n|\r|\Z))*+(?:\r\n|\n|\r|\Z)")
-_LF, _CR = b"\n\r"
+DONE = b"[DONE]"
+
+_EOL = rb"(?:\r\n|\n|\r)"
+_BOM = rb"[%s]*+" % BOM  # or what is left of one that a chunk's end has cut
 _BLANK_LINES = (b"\n\n", b"\n\r", b"\r\r")
+_TO_BLANK_LINE = re.compile(rb"(?:[^\r\n]++(?:%s|\Z))*+(?:%s|\Z)" % (_EOL, _EOL))
+_THROUGH_DATA_LINE = re.compile(rb"(?:(?!%sdata:)[^\r\n]++%s)*+%sdata:([^\r\n]*+)%s" % (_BOM, _EOL, _BOM, _EOL))
+_DATA_LINE = re.compile(rb"(?<![^\r\n])(%sdata: ?)[^\r\n]*+(%s?)" % (_BOM, _EOL))
+_COMMENTS = re.compile(rb"(?::[^\r\n]*+%s)*+" % _EOL)
+_PLAIN_DATA = re.compile(rb"data: (.*)\n\n")
+_FIELDS = (b"data:", b"event:", b"id:", b"retry:", b":")
+_LF, _CR = b"\n\r"
 
 
-class TooLarge(Exception):
-    """The peer sent more than we agreed to hold."""
-
-
-class Splitter:
-    """Holds the unfinished frame. Each byte is searched once, however the stream is chunked."""
-
-    __slots__ = ("_limit", "held")
-
-    def __init__(self, limit: int) -> None:
-        self.held = bytearray()
-        self._limit = limit
-
+class EventStream(Framing):
     def feed(self, chunk: bytes) -> bytes:
-        """Return the frames that this chunk completes, as one run of bytes."""
         held = self.held
         if not held and chunk.endswith((b"\n\n", b"\n\r\n")):
             return chunk
@@ -32,50 +33,56 @@ class Splitter:
         end = max(window.rfind(blank) for blank in _BLANK_LINES) + 1
         if end and chunk[end - 1 : end + 1] == b"\r\n":
             end += 1
-        whole = b""
-        if end:
-            whole = b"".join((held, chunk[:end]))
-            held.clear()
-        held += chunk[end:]
-        if len(held) > self._limit and not whole:
-            raise TooLarge
-        return whole
+        has_line_end = _LF in chunk[end:] or _CR in chunk[end:]
+        end += len(held) if end else 0
+        held += chunk
+        if has_line_end:
+            end += sum(len(frame) for frame, _ in _one_line_frames(held, end))
+            end = comments.end() if (comments := _COMMENTS.match(held, end)) else end
+        opening = held[end : end + 9].lstrip(BOM)
+        if not any(opening.startswith(field) or field.startswith(opening) for field in _FIELDS):
+            end = len(held)  # this is no event stream, and has no blank line to wait for
+        return self._release(end)
 
-    def rest(self) -> bytes:
-        rest = bytes(self.held)
-        self.held.clear()
-        return rest
+    def frames(self, run: bytes) -> list[Frame]:
+        name, _, rest = run.partition(b"data: ")
+        payload = rest[:-2]
+        is_one = rest[-2:] == b"\n\n" and _LF not in payload and _CR not in run
+        if is_one and (not name or (name[:6] == b"event:" and name.find(_LF) == len(name) - 1)):
+            return [(run, payload)]
+        frames: list[Frame] = []
+        for block in _TO_BLANK_LINE.findall(run):
+            leading = list(_one_line_frames(block, 0)) if block.count(b"data:") > 1 else []
+            last = block[sum(len(frame) for frame, _ in leading) :]
+            frames += [*leading, (last, _data(last))] if last else leading
+        return frames
+
+    def payloads(self, run: bytes) -> list[bytes]:
+        if _CR in run:
+            run = run.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        plain: list[bytes] = _PLAIN_DATA.findall(run)
+        if len(plain) == run.count(b"\ndata:") + run.startswith(b"data:"):
+            return plain
+        return super().payloads(run)
+
+    def with_payload(self, frame: bytes, payload: bytes) -> bytes:
+        return with_data(frame, payload)
 
 
-def events(run: bytes) -> list[tuple[bytes, bytes]]:
-    """Cut a run into frames that join back to it, each with its data."""
-    name, _, rest = run.partition(b"data: ")
-    payload = rest[:-2]
-    is_one = rest[-2:] == b"\n\n" and _LF not in payload and _CR not in run
-    if is_one and (not name or (name[:6] == b"event:" and name.find(_LF) == len(name) - 1)):
-        return [(run, payload)]
-    return [(each, _data(each)) for each in _FRAME.findall(run) if each]
+def _one_line_frames(text: bytes | bytearray, position: int) -> Iterator[Frame]:
+    """The frames from this position on that are whole at the end of their one `data` line."""
+    while (found := _THROUGH_DATA_LINE.match(text, position)) and _is_whole(payload := bytes(found[1]).strip()):
+        yield bytes(found[0]), payload
+        position = found.end()
+
+
+def _is_whole(payload: bytes) -> bool:
+    return payload == DONE or is_object(payload)
 
 
 def _data(frame: bytes) -> bytes:
-    lines = frame.removeprefix(BOM).splitlines()
+    lines = frame.lstrip(BOM).splitlines()
     return b"\n".join([line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:")])
-
-
-def payloads(run: bytes) -> list[bytes]:
-    """The data of each frame in a run. Frames without data give an empty payload."""
-    if _CR in run:
-        run = run.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    plain = run[6:-2].split(b"\n\ndata: ")
-    if run.startswith(b"data: ") and run.endswith(b"\n\n") and run.count(b"\n") == 2 * len(plain):
-        return plain
-    # A name, if there is one, stands on the line before the data.
-    return [
-        tail
-        if (tail := each.partition(b"\ndata: ")[2]) and each[:6] == b"event:" and each.count(_LF) == 1
-        else _data(each)
-        for each in run.split(b"\n\n")
-    ]
 
 
 def frame(payload: bytes, event: str = "") -> bytes:
@@ -84,6 +91,11 @@ def frame(payload: bytes, event: str = "") -> bytes:
 
 
 def with_data(old: bytes, payload: bytes) -> bytes:
-    """The frame with other data, and its event name, id and comments as they were."""
-    kept = [line + b"\n" for line in old.removeprefix(BOM).splitlines() if line and not line.startswith(b"data:")]
-    return b"".join(kept) + frame(payload)
+    """The frame with other JSON as its data, and its event name, id, comments and line ends as they were."""
+    pending = [payload.replace(b"\n", b" ")]
+    return _DATA_LINE.sub(lambda line: line[1] + pending.pop() + line[2] if pending else b"", old)
+
+
+def with_blank_line(frame: bytes) -> bytes:
+    """For a frame that other frames will follow."""
+    return frame if frame.endswith((b"\n\n", b"\n\r\n", b"\r\r")) else frame + b"\n\n"

@@ -12,6 +12,8 @@ from msgspec import Raw
 T = TypeVar("T")
 Json = bytes | Raw
 Object = dict[str, Any]
+Path = tuple[str | int, ...]
+"""The keys and indices that lead to a value."""
 
 # What reading someone else's JSON raises when it is not JSON, or not of the shape that its API documents.
 UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
@@ -33,6 +35,7 @@ def decoder(shape: type[T]) -> msgspec.json.Decoder[T]:
 _ANY: msgspec.json.Decoder[Any] = decoder(object)
 _MEMBERS = decoder(dict[str, Raw])
 _ELEMENTS = decoder(list[Raw])
+_UNPARSED = decoder(Raw)
 encode = msgspec.json.Encoder(decimal_format="number").encode
 encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
@@ -69,6 +72,17 @@ def elements(text: Json) -> list[Raw]:
     return view(text, _ELEMENTS)
 
 
+def is_object(text: bytes) -> bool:
+    """Whether the text is one whole JSON object, with nothing before it."""
+    if text[:1] != b"{":
+        return False
+    try:
+        view(text, _UNPARSED)
+    except UNREADABLE:
+        return False
+    return True
+
+
 def dump(value: Any) -> bytes:
     """Encode a value that is about to leave the process."""
     return unmask(encode(value))
@@ -95,3 +109,14 @@ def splice(text: Json, edits: Mapping[Any, Any]) -> bytes:
         else:
             parts[key] = Raw(splice(parts[key], edit.edits)) if isinstance(edit, Inside) else edit
     return dump(list(parts.values()) if is_array else parts)
+
+
+def splice_at(text: Json, values: Mapping[Path, Any]) -> bytes:
+    """Put each value, or `REMOVE`, at its path."""
+    edits: dict[Any, Any] = {}
+    for (*steps, last), value in values.items():
+        inner: Any = edits
+        for step in steps:
+            inner = inner.setdefault(step, Inside({})).edits
+        inner[last] = value
+    return splice(text, edits)

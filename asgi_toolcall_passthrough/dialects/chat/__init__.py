@@ -6,12 +6,16 @@ from typing import Any, ClassVar
 
 from msgspec import Raw, field
 
-from ...wire.values import Inside, Json, Object, decoder, parse, splice
-from ..base import Dialect, Need, Request, Role
+from ...wire.values import Inside, Json, Object, Path, decoder, splice
+from ..base import Dialect, Request, Role
 from ..field_values import SIGNATURE_KEYS, SKIP_VALIDATION, is_base64, thought_signature
+from ..ids import without_tag
+from ..reader import VendorReplies
+from ..refusals import Fault, Need
 from ..turns import Field, Turn, content_pieces, content_text, field_edits, make_call, make_turn
 from .assembler import ChatAssembler, message_field
 from .calls import STANDARD_KEYS, extra_keys, name_and_arguments
+from .client import ChatClientEditor
 
 MESSAGE_FIELDS = (
     "extra_content",
@@ -47,16 +51,21 @@ class Chat(Dialect):
         Need.REASONING: ("reasoning_content",),
         Need.THINKING: ("reasoning_details", "thinking_blocks"),
     }
+    refusals = ((r"require OpenRouter reasoning details", Fault.MISSING, Need.DETAILS),)
 
     def __init__(self, more_fields: Iterable[str] = ()) -> None:
         self._message_fields = frozenset((*MESSAGE_FIELDS, *more_fields))
 
-    def read_entry(self, entry: Raw) -> tuple[Role, list[Any]]:
-        message = parse(entry)
-        role = message["role"]
+    def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:
+        role = entry["role"]
         if role == "assistant":
-            return Role.ASSISTANT, [message]
-        return _ROLES.get(role, Role.USER), content_pieces(message.get("content"))
+            return Role.ASSISTANT, [entry]
+        return _ROLES.get(role, Role.USER), content_pieces(entry.get("content"))
+
+    def ids_in(self, entry: Any) -> dict[Path, Any]:
+        if calls := entry.get("tool_calls"):
+            return {("tool_calls", position, "id"): call.get("id") for position, call in enumerate(calls)}
+        return {("tool_call_id",): entry.get("tool_call_id")}
 
     def read_turn(self, parts: list[Any]) -> Turn:
         (message,) = parts
@@ -67,7 +76,7 @@ class Chat(Dialect):
             calls.append(make_call(call.get("id"), *name_and_arguments(call)))
             if not STANDARD_KEYS.issuperset(call):
                 fields += [Field(key, value, position) for key, value in extra_keys(call).items()]
-        return make_turn(calls, () if calls else content_text(message.get("content")), fields)
+        return make_turn(calls, content_text(message.get("content")), fields)
 
     def write_turn(self, entries: Sequence[Raw], turn: Turn, fields: Sequence[Field]) -> Sequence[Json]:
         by_call = field_edits(turn.fields, fields)
@@ -78,6 +87,9 @@ class Chat(Dialect):
 
     def assembler(self) -> ChatAssembler:
         return ChatAssembler(self._message_fields)
+
+    def client_editor(self, upstream: VendorReplies, limit: int) -> ChatClientEditor:
+        return ChatClientEditor(self, upstream, limit)
 
     def error(self, status: int, message: str) -> Object:
         return openai_error(status, message)
@@ -101,5 +113,5 @@ class Chat(Dialect):
         fields = [Field("extra_content", {"google": {"thought_signature": SKIP_VALIDATION}}, 0)]
         if need is Need.DETAILS:
             detail = {"type": "reasoning.encrypted", "data": SKIP_VALIDATION, "format": "google-gemini-v1"}
-            fields.append(Field("reasoning_details", [detail | {"id": turn.calls[0].id, "index": 0}]))
+            fields.append(Field("reasoning_details", [detail | {"id": without_tag(turn.calls[0].id), "index": 0}]))
         return fields

@@ -1,20 +1,22 @@
-"""Merge a Chat Completions reply, buffered or streamed, into one turn for each choice."""
+"""Assemble a Chat Completions reply, buffered or streamed, into one turn for each choice."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
 from msgspec import Struct
 
-from ...wire.values import Object, decoder
-from ..base import Assembler, decoded
+from ...wire.sse import DONE
+from ...wire.values import Object, Path, decoder
+from ..assembler import Assembler, IdPlace, decoded
 from ..field_values import is_base64
 from ..turns import Field, Text, Turn, content_text, make_turn
-from .calls import CallTracker
+from .calls import CallTracker, StreamedCall
 
-DONE = b"[DONE]"
+HAS_CALLS = re.compile(rb'tool_calls"\s*:\s*\[').search
+_HAS_FINISH_OR_CALLS = re.compile(rb'_(?:reason"\s*:\s*"[^"]|calls"\s*:\s*\[)').search
+_MAY_OPEN_CALL = re.compile(rb'"(?:id|name|finish_reason)"\s*:\s*"').search
 # The key that holds the text, for each type of block that streams in fragments.
 _FRAGMENTED = {"reasoning.text": "text", "reasoning.summary": "summary", "thinking": "thinking"}
 
@@ -83,9 +85,18 @@ def _fill(merged: Object, more: Object) -> Object:
     return more | {key: value for key, value in merged.items() if value not in (None, "")} | both
 
 
+class CallDelta(Struct, gc=False):
+    """A piece of a call in an event, or a whole call in a buffered reply."""
+
+    choice: int
+    path: Path
+    value: Object
+    call: StreamedCall
+
+
 class _Message:
-    def __init__(self) -> None:
-        self.text = Text()
+    def __init__(self, keeps_text: bool) -> None:
+        self.text = Text(is_kept=keeps_text)
         self.tracker = CallTracker()
         self.strings: dict[str, list[str]] = {}
         self.lists: dict[str, list[_Block]] = {}
@@ -108,10 +119,12 @@ class _Message:
         else:
             self.others.setdefault(name, value)
 
-    def turn(self) -> Turn:
+    def values(self) -> Object:
         values = {name: "".join(pieces) for name, pieces in self.strings.items()} | self.others
-        values |= {name: [block.value() for block in blocks] for name, blocks in self.lists.items()}
-        fields = [message_field(name, value) for name, value in values.items()]
+        return values | {name: [block.value() for block in blocks] for name, blocks in self.lists.items()}
+
+    def turn(self) -> Turn:
+        fields = [message_field(name, value) for name, value in self.values().items()]
         calls = self.tracker.calls
         fields += [Field(name, value, call.position) for call in calls for name, value in call.fields.items()]
         return make_turn([call.call() for call in calls], self.text, fields)
@@ -122,51 +135,103 @@ def _repeats_token(first: str, value: str) -> bool:
 
 
 class ChatAssembler(Assembler):
-    ending = re.compile(rb'finish_reason"\s*:\s*"[^"]')
-
-    def __init__(self, field_names: frozenset[str]) -> None:
+    def __init__(self, field_names: frozenset[str] = frozenset(), *, keeps_text: bool = False) -> None:
+        """With `keeps_text`, every key of a message is kept, and not only those in `field_names`."""
+        super().__init__(keeps_text=keeps_text)
+        self.call_deltas: list[CallDelta] = []
+        """Those of the last event."""
         self._field_names = field_names
-        self._messages: defaultdict[int, _Message] = defaultdict(_Message)
+        self._messages: dict[int, _Message] = {}
+        self._awaits_id = False
+
+    def is_urgent(self, run: bytes) -> object:
+        found = _HAS_FINISH_OR_CALLS(run)
+        if found is None:
+            return run[-3:] != b"}\n\n" and DONE in run
+        # A delta that only goes on with a call's arguments can wait.
+        return found[0].startswith(b"_reason") or self._awaits_id or _MAY_OPEN_CALL(run, found.end()) or DONE in run
 
     def add(self, payloads: Sequence[bytes]) -> None:
-        self.take(decoded(payloads, REPLY), done=DONE in payloads)
-
-    def take(self, replies: Sequence[Reply], *, done: bool = False) -> None:
         messages, field_names = self._messages, self._field_names
-        for reply in replies:
+        self.call_deltas = []
+        for reply in decoded(payloads, REPLY):
             for choice in reply.choices:
                 if choice.message and choice.is_whole:
-                    self._take_whole(
-                        choice.message, reply.choices.index(choice) if choice.index is None else choice.index
-                    )
+                    self._take_whole(reply, choice, choice.message)
                     continue
-                message = messages[choice.index or 0]
+                message = messages.get(choice.index or 0) or self._message(choice.index or 0)
                 delta = choice.delta or {}
                 for key in delta:
                     if (value := delta[key]) is None:
                         continue
                     if key == "content":
                         message.text.pieces.append(value if type(value) is str else "".join(content_text(value)))
-                    elif key in field_names:
-                        message.take_field(key, value)
                     elif key == "tool_calls":
-                        for call in value:
-                            message.tracker.add(call)
+                        self._take_calls(choice.index or 0, _place_of(choice, reply), "delta", value)
+                    elif key in field_names or (self.keeps_text and key != "role"):
+                        message.take_field(key, value)
                 if choice.finish_reason:
                     message.ended = True
+        is_done, has_ended = DONE in payloads, bool(messages)
         for message in messages.values():
-            message.ended |= done
+            message.ended |= is_done
+            has_ended &= message.ended
             message.text.fold()
-        self.ended = bool(messages) and all(message.ended for message in messages.values())
+        self.ended = has_ended
 
-    def _take_whole(self, whole: Object, index: int) -> None:
-        message = self._messages[index]
-        if not (message.tracker.calls or message.strings or message.lists):  # some streams end with a copy of it all
+    def _message(self, index: int) -> _Message:
+        if index not in self._messages:
+            self._messages[index] = _Message(self.keeps_text)
+        return self._messages[index]
+
+    def _take_calls(self, index: int, place: int, key: str, deltas: list[Object]) -> None:
+        tracker = self._messages[index].tracker
+        for position, delta in enumerate(deltas):
+            call = tracker.add(delta, whole=key == "message")
+            self.call_deltas.append(CallDelta(index, ("choices", place, key, "tool_calls", position), delta, call))
+
+    def _take_whole(self, reply: Reply, choice: Choice, whole: Object) -> None:
+        place = _place_of(choice, reply)
+        index = place if choice.index is None else choice.index
+        message, calls = self._message(index), whole.get("tool_calls") or []
+        if message.tracker.calls or message.strings or message.lists:  # some streams end with a copy of it all
+            for position, (copied, call) in enumerate(zip(calls, message.tracker.calls, strict=False)):
+                path = ("choices", place, "message", "tool_calls", position)
+                self.call_deltas.append(CallDelta(index, path, copied, call))
+        else:
             message.text.pieces += content_text(whole.get("content"))
             message.others |= {key: whole[key] for key in whole if key in self._field_names and whole[key] is not None}
-            for call in whole.get("tool_calls") or ():
-                message.tracker.add(call, whole=True)
+            self._take_calls(index, place, "message", calls)
         message.ended = True
+
+    def id_places(self) -> list[IdPlace]:
+        places = []
+        for delta in self.call_deltas:
+            call, given = delta.call, delta.value.get("id")
+            is_due = not call.has_id_place and (given is not None or call.fragments or "message" in delta.path)
+            if given or is_due:
+                call.has_id_place = True
+                places.append(IdPlace(delta.choice, call.position, (*delta.path, "id"), given, call.name))
+            # A call that opens with neither an id nor arguments may get its id from the next delta.
+            self._awaits_id = not call.has_id_place
+        return places
+
+    def has_fields(self) -> bool:
+        return any(
+            message.strings or message.lists or message.others or any(call.fields for call in message.tracker.calls)
+            for message in self._messages.values()
+        )
 
     def turns(self, *, unfinished: bool) -> dict[int, Turn]:
         return {index: message.turn() for index, message in self._messages.items() if message.ended or unfinished}
+
+    def message(self) -> Object:
+        """The first choice, as a buffered reply would give it."""
+        message = self._message(min(self._messages, default=0))
+        calls = [call.as_whole() for call in message.tracker.calls]
+        whole = {"role": "assistant", "content": "".join(message.text.kept) or None} | message.values()
+        return whole | ({"tool_calls": calls} if calls else {})
+
+
+def _place_of(choice: Choice, reply: Reply) -> int:
+    return 0 if choice is reply.choices[0] else [each is choice for each in reply.choices].index(True)

@@ -27,11 +27,17 @@ class StreamedCall:
     name: str = ""
     fragments: list[str] = field(default_factory=list)
     fields: Object = field(default_factory=dict)
+    has_id_place: bool = False
+    """An event has been found in which its id stands, or should."""
     _call: Call | None = None
 
     def call(self) -> Call:
         self._call = self._call or make_call(self.id, self.name, "".join(self.fragments))
         return self._call
+
+    def as_whole(self) -> Object:
+        function = {"name": self.name, "arguments": "".join(self.fragments)}
+        return {"id": self.id, "type": "function", "function": function} | self.fields
 
     def has_whole_arguments(self) -> bool:
         if not self.fragments or not self.fragments[-1].rstrip().endswith("}"):

@@ -1,26 +1,22 @@
 """Edge 4 for a Chat Completions client: hand it the call fields that the proxy dropped, and calls it can tell apart."""
 
-import re
 import secrets
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import starmap
 from typing import NamedTuple
 
 from ...wire import sse
-from ...wire.values import BOM, REMOVE, UNREADABLE, Inside, Object, splice, view
+from ...wire.framing import Framing
+from ...wire.values import REMOVE, UNREADABLE, Inside, Object, splice, view
 from ..base import Dialect
 from ..field_values import is_readable
-from ..ids import Strength, strength
-from ..reader import ReplyReader
+from ..ids import long_id
+from ..reader import ClientEditor, VendorReplies
 from ..turns import Call, Field, Turn
-from .assembler import DONE, REPLY, Choice
+from .assembler import HAS_CALLS, REPLY, Choice
 from .calls import CallTracker, StreamedCall
 
-_HAS_CALLS = re.compile(rb'tool_calls"\s*:\s*\[').search
 _EARLY_CALLS = 128
 """Later calls get their fields before the finish: a look at the vendor's reply costs more the longer it is."""
-_SSE_OPENINGS = (b"data:", b":", b"event", b"id:", b"retry", BOM)
 
 
 class _Issued(NamedTuple):
@@ -50,83 +46,45 @@ class _Message:
     finished: bool = False
 
 
-class ClientEditor:
-    def __init__(self, dialect: Dialect, upstream: Sequence[ReplyReader], limit: int, *, is_whole: bool) -> None:
-        """`is_whole`: the reply is one JSON document."""
-        self.added: list[Turn] = []
-        """Finished turns that got a field from us, with those fields' names. The caller takes them out."""
-        self.feed: Callable[[bytes], bytes] = self._feed_document if is_whole else self._feed_first
-        """Takes a chunk, and returns what can go out now."""
-        self._splitter = sse.Splitter(limit)
-        self._limit = limit
-        self._dialect = dialect
-        self._upstream = upstream
+class ChatClientEditor(ClientEditor):
+    def __init__(self, dialect: Dialect, upstream: VendorReplies, limit: int) -> None:
+        super().__init__(dialect, upstream, limit)
         self._messages: dict[int, _Message] = {}
-        self._envelope = self._run = b""
+        self._envelope = b""
+        """The last event that had a call, as a model for events of our own."""
         self._issued: dict[object, list[_Issued]] | None = None
 
-    def document(self, body: bytes) -> bytes:
-        return self._edit(body)[1] if _HAS_CALLS(body) and not self._is_vendors_own(body) else body
-
-    def _is_vendors_own(self, body: bytes) -> bool:
-        """Then it has lost nothing, and only its ids can need repair."""
-        for reader in self._upstream:
-            if reader.given and reader.has_sent(body):
-                return all(
-                    len({call.id for call in turn.calls} - {""}) == len(turn.calls) for turn in reader.given.values()
-                )
-        return False
-
-    def _feed_document(self, chunk: bytes) -> bytes:
-        held = self._splitter.held
-        if not held and chunk.isspace():  # some vendors keep a slow reply alive with white space
-            return chunk
-        held += chunk
-        if len(held) > self._limit:
-            raise sse.TooLarge
-        return b""
-
-    def _feed_first(self, chunk: bytes) -> bytes:
-        """Proxies label their streams carelessly, and one that is not SSE has no blank line to wait for."""
-        if not (start := chunk.lstrip()[:5]):
-            return chunk
-        is_sse = any(start.startswith(opening[: len(start)]) for opening in _SSE_OPENINGS)
-        self.feed = self._feed_events if is_sse else bytes
-        return self.feed(chunk)
-
     def passes(self, chunk: bytes) -> bool:
-        """A quick way to know that `feed` would return this chunk, and need not see it."""
-        return chunk[-3:] == b"}\n\n" and not (self._messages or self._splitter.held or _HAS_CALLS(chunk))
+        framing = self.framing
+        return bool(framing and chunk[-3:] == b"}\n\n" and not (self._messages or framing.held or HAS_CALLS(chunk)))
 
-    def _feed_events(self, chunk: bytes) -> bytes:
-        self._run = b""
-        run = self._run = self._splitter.feed(chunk)
-        return b"".join(starmap(self._frame, sse.events(run))) if self._messages or _HAS_CALLS(run) else run
+    def _edit(self, framing: Framing, run: bytes) -> bytes:
+        if not (self._messages or HAS_CALLS(run)) or self._is_vendors_own(run):
+            return run
+        return b"".join([self._edit_frame(framing, frame, payload) for frame, payload in framing.frames(run)])
 
-    def close(self) -> bytes:
-        rest = self._splitter.rest()
-        if self.feed == self._feed_document:
-            self._run = rest
-            return self.document(rest)
-        self._run += rest
+    def _edit_last(self, framing: Framing, rest: bytes) -> bytes:
         return self._finish_all() + rest
 
-    @property
-    def unsent(self) -> bytes:
-        """After `feed` or `close` has raised: all that came in and has not gone out."""
-        return self._run + self._splitter.rest()
+    def _is_vendors_own(self, body: bytes) -> bool:
+        """A buffered reply that the proxy did not touch has lost nothing. Only its ids can need repair."""
+        for reader in self._upstream():
+            if reader.recorded and reader.has_sent(body):
+                turns = reader.recorded.values()
+                return all(len({call.id for call in turn.calls} - {""}) == len(turn.calls) for turn in turns)
+        return False
 
-    def _frame(self, frame: bytes, payload: bytes) -> bytes:
-        if payload == DONE:
+    def _edit_frame(self, framing: Framing, frame: bytes, payload: bytes) -> bytes:
+        if payload == sse.DONE:
             return self._finish_all() + frame
-        before, edited = self._edit(payload)
-        return before + (frame if edited is payload else sse.with_data(frame, edited))
+        before, edited = self._edit_event(payload)
+        return before + (frame if edited is payload else framing.with_payload(frame, edited))
 
     def _finish_all(self) -> bytes:
         self._issued = None
         return b"".join(map(self._finish, self._messages.values()))
 
-    def _edit(self, payload: bytes) -> tuple[bytes, bytes]:
+    def _edit_event(self, payload: bytes) -> tuple[bytes, bytes]:
         """Return the frames to send before this payload, and the payload."""
         self._issued = None
         before, edits = b"", {}
@@ -157,7 +115,7 @@ class ClientEditor:
             shown = self._show(message, call, delta)
             edits = {"id": shown.new_id} if shown.new_id else {}
             # A proxy that forwards the vendor's own frames will forward a late signature too.
-            is_due = whole or (call.position < _EARLY_CALLS and not any(r.has_sent(payload) for r in self._upstream))
+            is_due = whole or (call.position < _EARLY_CALLS and not any(r.has_sent(payload) for r in self._upstream()))
             if is_due or choice.finish_reason:
                 edits |= self._give(message, call, complete=whole or call.has_whole_arguments())
         if not whole and delta.get("index") != shown.index:
@@ -189,7 +147,8 @@ class ClientEditor:
         if given := [Field(name, None, call.position) for call, shown in pairs for name in shown.given]:
             calls = [Call(shown.new_id or call.id, call.name, call.call().arguments) for call, shown in pairs]
             self.added.append(Turn(tuple(calls), b"", tuple(given)))
-        if not late:
+            self.has_news = True
+        if not late or not isinstance(self.framing, sse.EventStream):
             return b""
         choices = [{"index": message.choice, "delta": {"tool_calls": late}, "finish_reason": None}]
         return sse.frame(splice(self._envelope, {"choices": choices, "usage": REMOVE}))
@@ -213,7 +172,7 @@ class ClientEditor:
             return []
         call = streamed.call()
         named, same_id = issued.get(call.name, []), issued.get((call.name, call.id), [])
-        if same_id and strength(call) is Strength.UNIQUE:
+        if same_id and long_id(call.id, call.name):
             pool = same_id
         elif complete:
             pool = issued.get((call.name, call.arguments), [])
@@ -226,11 +185,11 @@ class ClientEditor:
     def _read_upstream(self) -> dict[object, list[_Issued]]:
         """The vendor's calls by name, by name and id, and by name and arguments. Empty if none has a field."""
         issued: list[_Issued] = []
-        for reader in self._upstream:
+        for reader in self._upstream():
             for choice, turn in reader.turns_so_far().items():
                 calls = [_Issued(choice, position, call, []) for position, call in enumerate(turn.calls)]
                 for each in turn.fields:
-                    ours = each if reader.dialect is self._dialect else self._dialect.adopt(each)
+                    ours = each if reader.dialect is self.dialect else self.dialect.adopt(each)
                     if ours and ours.call is not None:
                         calls[ours.call].fields.append(ours)
                 issued += calls

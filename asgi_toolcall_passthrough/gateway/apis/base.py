@@ -7,16 +7,35 @@ import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
-from ...wire.values import UNREADABLE, Object, dump, parse
+from ...wire.values import REMOVE, UNREADABLE, Object, decoder, dump, parse, view
 from ..calls import Declared, ToolCall
 from ..search import Domains, WebSearch
 from ..tools import Outcome, Tool
 
 SEARCH_NAME = "web_search"
+
+
+class _Named(Struct, gc=False):
+    """Enough of a declaration to tell that it is not ours."""
+
+    type: Any = None
+    name: Any = None
+    function: "_Named | None" = None
+
+
+_NAMES = decoder(list[_Named])
+
+
+class Declaration(NamedTuple):
+    name: str
+    """For the model."""
+    terms: Declared
+    spec: Object
+    """The entry of `tools` to send."""
 
 
 class Refusal(Exception):
@@ -121,10 +140,19 @@ class LoopApi(ABC):
     """Opens the id of each native search that we showed."""
     continuation_key: ClassVar[str] = ""
     """The request key that names an earlier reply."""
+    tools_key: ClassVar[str] = "tools"
+    choice_key: ClassVar[str] = "tool_choice"
+    setting_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of a request that `check` and `keeps_history` are given."""
 
     @abstractmethod
-    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> tuple[str, Declared, Object] | None:
-        """If this entry of `tools` is ours: its name for the model, its terms, and the entry to send."""
+    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> Declaration | None:
+        """None if this entry of `tools` is not ours."""
+
+    def may_be_ours(self, declarations: Raw, tools: Mapping[str, Tool]) -> list[tuple[Any, bool]]:
+        """Each declaration's name, and whether `declare` should see it. Clients declare dozens, with long schemas."""
+        names = [((each.function or each).name, each.type) for each in view(declarations, _NAMES)]
+        return [(name, name in tools or SEARCH_NAME in str(kind)) for name, kind in names]
 
     def check(self, request: Object, declared: Mapping[str, Declared]) -> None:  # noqa: B027
         """Apply the request's other settings. Raise `Refusal` for one that a loop cannot honour."""
@@ -137,6 +165,19 @@ class LoopApi(ABC):
         """`tool_choice` as the model must get it."""
         return choice
 
+    def forbids_tools(self, choice: Any) -> bool:
+        return choice in ("none", {"type": "none"})
+
+    def last_round_edits(self, client_tools: Sequence[Raw], choice: Any, declared: Mapping[str, Declared]) -> Object:
+        """Edits to the request that leave the model only the client's tools."""
+        if not client_tools:
+            return dict.fromkeys((self.tools_key, self.choice_key, "parallel_tool_calls"), REMOVE)
+        names_ours = self.forced_name(choice) in declared or "allowed_tools" in str(choice)
+        return {self.tools_key: client_tools} | ({self.choice_key: REMOVE} if names_ours else {})
+
+    def user_entry(self, text: str) -> Object:
+        return {"role": "user", "content": text}
+
     def relaxed(self, choice: Any) -> Any:
         return "auto"
 
@@ -145,6 +186,17 @@ class LoopApi(ABC):
 
     def call_ids(self, parts: Sequence[Object]) -> list[str]:
         return [call.id for call in map(self.call_of, parts) if call]
+
+    def calls_in(self, entry: Object) -> list[ToolCall]:
+        return [call for call in map(self.call_of, self.parts_of([entry])) if call]
+
+    @abstractmethod
+    def entries_for_calls(self, calls: Sequence[ToolCall]) -> list[Object]:
+        """A turn that makes these calls, whose arguments are parsed, and says nothing."""
+
+    def with_cache_marker(self, part: Object, echo: Object) -> Object:
+        """The part, with any marker that the client put on its own copy."""
+        return part | {key: echo[key] for key in ("cache_control",) if key in echo}
 
     @abstractmethod
     def with_empty_input(self, call: Object) -> Object:

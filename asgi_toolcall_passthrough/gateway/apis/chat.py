@@ -4,21 +4,18 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...dialects.base import decoded
-from ...dialects.chat.assembler import DONE, REPLY, ChatAssembler, Reply
-from ...dialects.chat.calls import CallTracker
+from ...dialects.chat.assembler import CallDelta, ChatAssembler
 from ...dialects.turns import content_text
 from ...wire import sse
 from ...wire.values import Object, dump, parse
 from ..calls import Declared, ToolCall
 from ..tools import Outcome, Tool
-from .base import Composer, LoopApi, Refusal, function_for
+from .base import Composer, Declaration, LoopApi, Refusal, function_for
 
 # What makes a frame more than a piece of text. Each starts at a quote, which keeps the search fast.
 _NEEDS_READING = re.compile(
     rb'"(?:tool_calls"\s*:\s*\[|finish_reason"\s*:\s*"[^"]|(?:usage|error)"\s*:\s*[{"]|role"\s*:\s*")'
 ).search
-_OWN_KEYS = frozenset({"content", "role", "tool_calls"})
 
 
 class _ChatComposer(Composer):
@@ -27,8 +24,10 @@ class _ChatComposer(Composer):
     def begin_round(self) -> None:
         super().begin_round()
         self._parts: list[Object] | None = None
-        self._payloads: list[bytes] = []
-        self._tracker = CallTracker()
+        self._assembler = ChatAssembler(keeps_text=True)
+        self._unread: list[bytes] = []
+        """Payloads that went to the client at once, and that the assembler has yet to take."""
+        self._last_event: Object = {}
         self._shown_as: dict[int, int] = {}
         self._tail: list[Object] = []
         """The finish and what follows it."""
@@ -40,30 +39,24 @@ class _ChatComposer(Composer):
 
     def parts(self) -> list[Object]:
         if self._parts is None:
-            choices = [choice for reply in decoded(self._payloads, REPLY) for choice in reply.choices if choice.delta]
-            contents = [content for choice in choices if (content := choice.delta and choice.delta.get("content"))]
-            text = "".join([each if type(each) is str else "".join(content_text(each)) for each in contents])
-            others = [choice for choice in choices if not _OWN_KEYS.issuperset(choice.delta or ())]
-            assembler = ChatAssembler(frozenset({key for choice in others for key in choice.delta or ()} - _OWN_KEYS))
-            assembler.take([Reply(others)])
-            fields = [field for turn in assembler.turns(unfinished=True).values() for field in turn.fields]
-            message = {"role": "assistant", "content": text or None} | {
-                f.name: f.value for f in fields if f.call is None
-            }
-            self._parts = [
-                message,
-                *(_call(c.id, c.name, "".join(c.fragments)) | c.fields for c in self._tracker.calls),
-            ]
+            self._catch_up()
+            self._parts = self.api.parts_of([self._assembler.message()])
         return self._parts
 
+    def _catch_up(self) -> None:
+        self._assembler.add(self._unread)
+        self._unread.clear()
+
     def take_frame(self, frame: bytes, payload: bytes) -> bytes:
-        if payload == DONE:
+        if payload == sse.DONE:
             self.ended = True
             return b""
-        self._payloads.append(payload)
         if self._ids and not self._tail and not _NEEDS_READING(payload):
+            self._unread.append(payload)
             return frame if self.rounds == 1 else frame.replace(*self._ids, 1)
-        event = parse(payload)
+        self._catch_up()
+        self._assembler.add([payload])
+        event = self._last_event = parse(payload)
         if event.get("error"):
             self.failed = True
             return frame
@@ -77,8 +70,8 @@ class _ChatComposer(Composer):
         choice = (event.get("choices") or [{}])[0]
         self.stop = choice.get("finish_reason") or self.stop
         delta = dict(choice.get("delta") or {})
-        if deltas := delta.pop("tool_calls", None):
-            shown = list(filter(None, map(self._shown_delta, deltas)))
+        if delta.pop("tool_calls", None):
+            shown = list(filter(None, map(self._shown_delta, self._assembler.call_deltas)))
             delta |= {"tool_calls": shown} if shown else {}
         if self.is_untouched:
             return frame
@@ -92,12 +85,12 @@ class _ChatComposer(Composer):
         event.pop("usage", None)
         return sse.frame(dump(event | {"choices": [choice | {"delta": delta, "finish_reason": None}]}))
 
-    def _shown_delta(self, delta: Object) -> Object | None:
-        call = self._tracker.add(delta)
+    def _shown_delta(self, delta: CallDelta) -> Object | None:
+        call = delta.call
         if call.name in self.declared:
             self.hides_calls = True
             return None
-        return delta | {"index": self._shown_as.setdefault(call.position, len(self._shown_as))}
+        return delta.value | {"index": self._shown_as.setdefault(call.position, len(self._shown_as))}
 
     def take_end_of_body(self) -> None:
         self.ended = self.stop is not None
@@ -112,15 +105,15 @@ class _ChatComposer(Composer):
 
     def last_frames(self, shown: list[Object]) -> bytes:
         if self.is_untouched:
-            return sse.frame(DONE)
-        closing = next((event for event in self._tail if event["choices"]), None) or parse(self._payloads[-1])
+            return sse.frame(sse.DONE)
+        closing = next((event for event in self._tail if event["choices"]), None) or self._last_event
         choice = (closing.get("choices") or [{"index": 0}])[0] | {"delta": {}, "finish_reason": self._finish_reason()}
         events = [closing | {"id": self._id, "choices": [choice]}]
         events += [event for event in self._tail if not event["choices"]]
         if usage := self.total_usage():
             events = [event | {"usage": None} if event.get("usage") else event for event in events]
             events[-1]["usage"] = usage
-        return b"".join([*(sse.frame(dump(event)) for event in events), sse.frame(DONE)])
+        return b"".join([*(sse.frame(dump(event)) for event in events), sse.frame(sse.DONE)])
 
     def document(self, shown: list[Object]) -> Object:
         (message,) = self.api.entries_of(shown)
@@ -130,23 +123,20 @@ class _ChatComposer(Composer):
         return self._reply | {"choices": [choice]} | ({"usage": usage} if (usage := self.total_usage()) else {})
 
     def error_frames(self, error: Object) -> bytes:
-        return sse.frame(dump(error)) + sse.frame(DONE)
-
-
-def _call(call_id: str, name: str, arguments: str) -> Object:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        return sse.frame(dump(error)) + sse.frame(sse.DONE)
 
 
 class ChatLoopApi(LoopApi):
     """The parts of a message are the message without its calls, and then each call."""
 
     composer = _ChatComposer
+    setting_keys = ("n",)
 
-    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> tuple[str, Declared, Object] | None:
+    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> Declaration | None:
         function = spec.get("function") or {}
         if not (tool := tools.get(function.get("name") or "")):
             return None
-        return tool.name, Declared(tool), spec | {"function": function_for(function, tool, "parameters")}
+        return Declaration(tool.name, Declared(tool), spec | {"function": function_for(function, tool, "parameters")})
 
     def check(self, request: Object, declared: Mapping[str, Declared]) -> None:
         if request.get("n") not in (None, 1):
@@ -168,6 +158,13 @@ class ChatLoopApi(LoopApi):
         if "role" in part or not (function := part.get("function") or part.get("custom")):
             return None
         return ToolCall(part.get("id") or "", function["name"], function.get("arguments") or "")
+
+    def entries_for_calls(self, calls: Sequence[ToolCall]) -> list[Object]:
+        functions = [{"name": call.name, "arguments": dump(call.arguments or {}).decode()} for call in calls]
+        made = [
+            {"id": call.id, "type": "function", "function": each} for call, each in zip(calls, functions, strict=True)
+        ]
+        return [{"role": "assistant", "content": None, "tool_calls": made}]
 
     def with_empty_input(self, call: Object) -> Object:
         return call | {"function": call["function"] | {"arguments": "{}"}}

@@ -5,15 +5,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...dialects.messages import EVENT, blocks_of
+from ...dialects.messages import EVENT, MessagesAssembler, StreamEvent, blocks_of
 from ...wire import sse
-from ...wire.values import UNREADABLE, Object, dump, parse, splice, unmask, view
+from ...wire.values import UNREADABLE, Object, dump, parse, splice, view
 from ..calls import Declared, ToolCall
 from ..search import Hit, describe_hits
 from ..tools import Outcome, Tool
 from .base import (
     SEARCH_NAME,
     Composer,
+    Declaration,
     LoopApi,
     Refusal,
     function_for,
@@ -22,8 +23,6 @@ from .base import (
     search_tool,
     stated_error,
 )
-
-_DELTA_KEYS = {"text": "text", "thinking": "thinking", "tool_use": "input"}
 
 
 def _frame(kind: str, **data: Any) -> bytes:
@@ -39,8 +38,7 @@ class _MessagesComposer(Composer):
 
     def begin_round(self) -> None:
         super().begin_round()
-        self._blocks: dict[int, Object] = {}
-        self._fragments: dict[int, list[str]] = {}
+        self._assembler = MessagesAssembler(keeps_text=True)
         self._shown_as: dict[int, int] = {}
         self._open: set[int] = set()
         self._held = b""
@@ -50,37 +48,23 @@ class _MessagesComposer(Composer):
         return self.stop in ("tool_use", "end_turn") and not self._open
 
     def parts(self) -> list[Object]:
-        parts = []
-        for index, block in self._blocks.items():
-            if joined := "".join(self._fragments.get(index, ())):
-                key = _DELTA_KEYS.get(block["type"], "input")
-                block = block | {key: _parsed(joined) if key == "input" else (block.get(key) or "") + joined}
-            parts.append(block)
-        return parts
+        return self._assembler.blocks()
 
     def take_frame(self, frame: bytes, payload: bytes) -> bytes:
-        if payload == b"[DONE]":  # some proxies end every stream with it
+        if payload == sse.DONE:  # some proxies end every stream with it
             return b""
         event = view(payload, EVENT)
-        if event.type == "content_block_delta" and (delta := event.delta):
-            if piece := delta.text or delta.thinking or delta.partial_json:
-                self._fragments[event.index].append(piece)
-            elif delta.signature:
-                self._blocks[event.index]["signature"] = delta.signature
-            elif citation := parse(payload)["delta"].get("citation"):
-                block = self._blocks[event.index]
-                block["citations"] = [*(block.get("citations") or ()), citation]
-        elif event.content_block:
-            self._blocks[event.index], self._fragments[event.index] = event.content_block, []
+        self._assembler.take(event)
+        if event.content_block:
             self._open.add(event.index)
             self.hides_calls |= (is_ours := self.is_ours(event.content_block))
             if is_ours:
                 return b""
             index = self._shown_as[event.index] = self._next_index()
             return frame if index == event.index else sse.with_data(frame, splice(payload, {"index": index}))
-        elif event.type == "content_block_stop":
+        if event.type == "content_block_stop":
             self._open.discard(event.index)
-        else:
+        elif event.type != "content_block_delta":
             return self._take_lifecycle(frame, event.type, parse(payload))
         shown_as = self._shown_as.get(event.index)
         return b"" if shown_as is None else renumbered(frame, b"index", event.index, shown_as)
@@ -102,7 +86,7 @@ class _MessagesComposer(Composer):
         return b""
 
     def take_document(self, reply: Object) -> None:
-        self._blocks = dict(enumerate(reply["content"]))
+        self._assembler.take(StreamEvent(content=reply["content"]))
         self._end_with(reply, reply.get("stop_reason"))
 
     def _show(self, block: Object, start: Object, *deltas: Object) -> bytes:
@@ -150,14 +134,6 @@ class _MessagesComposer(Composer):
         return sse.frame(dump(error), "error")
 
 
-def _parsed(arguments: str) -> Any:
-    """Text that is no JSON stays text, which a tool refuses."""
-    try:
-        return parse(unmask(arguments.encode()))
-    except UNREADABLE:
-        return arguments
-
-
 def _shown_hit(hit: Hit) -> Object:
     # Not secret, only opaque: with it a later turn can be translated back even when its record is gone.
     content = base64.b64encode(dump(hit.snippet)).decode()
@@ -182,10 +158,10 @@ class MessagesLoopApi(LoopApi):
     composer = _MessagesComposer
     search_mark = "srvtoolu_gateway_"
 
-    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> tuple[str, Declared, Object] | None:
+    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> Declaration | None:
         kind, name = spec.get("type") or "custom", spec.get("name") or SEARCH_NAME
         if kind == "custom" and spec.get("name") in tools:
-            return name, Declared(tools[name]), function_for(spec, tools[name], "input_schema")
+            return Declaration(name, Declared(tools[name]), function_for(spec, tools[name], "input_schema"))
         if not re.fullmatch(r"web_search_\d{8}", kind) or not (search := search_tool(tools)):
             return None
         if "direct" not in (spec.get("allowed_callers") or ["direct"]):
@@ -198,7 +174,7 @@ class MessagesLoopApi(LoopApi):
         tool = search.within(request_domains(spec.get("allowed_domains"), spec.get("blocked_domains")))
         function = {"name": name} | {key: spec[key] for key in ("cache_control",) if key in spec}
         declared = Declared(tool, is_native=True, uses_left=float("inf") if uses is None else uses)
-        return name, declared, function_for(function, tool, "input_schema")
+        return Declaration(name, declared, function_for(function, tool, "input_schema"))
 
     def forced_name(self, choice: Any) -> str | None:
         kind = choice.get("type") if isinstance(choice, dict) else None
@@ -209,6 +185,11 @@ class MessagesLoopApi(LoopApi):
 
     def call_of(self, part: Object) -> ToolCall | None:
         return ToolCall(part["id"], part["name"], part.get("input")) if part["type"] == "tool_use" else None
+
+    def entries_for_calls(self, calls: Sequence[ToolCall]) -> list[Object]:
+        return self.entries_of(
+            [{"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments or {}} for call in calls]
+        )
 
     def with_empty_input(self, call: Object) -> Object:
         return call | {"input": {}}

@@ -6,12 +6,22 @@ from typing import Any
 
 from msgspec import Struct
 
-from ...dialects.responses import ENDINGS
+from ...dialects.responses import ENDINGS, ResponsesAssembler
 from ...wire import sse
 from ...wire.values import Object, decoder, dump, parse, view
 from ..calls import Declared, ToolCall
 from ..tools import Outcome, Tool
-from .base import SEARCH_NAME, Composer, LoopApi, Refusal, function_for, renumbered, request_domains, search_tool
+from .base import (
+    SEARCH_NAME,
+    Composer,
+    Declaration,
+    LoopApi,
+    Refusal,
+    function_for,
+    renumbered,
+    request_domains,
+    search_tool,
+)
 
 _NATIVE = re.compile(r"web_search(?:_preview)?(?:_\d{4}_\d\d_\d\d)?").fullmatch
 _UNANSWERED = re.compile(r"No tool output found for (?:function|tool) call ([\w:.-]*\w)")
@@ -37,7 +47,7 @@ class _ResponsesComposer(Composer):
 
     def begin_round(self) -> None:
         super().begin_round()
-        self._items: dict[int, Object] = {}
+        self._assembler = ResponsesAssembler(keeps_text=True)
         self._shown_as: dict[int, int | None] = {}
         self._held = b""
 
@@ -46,10 +56,10 @@ class _ResponsesComposer(Composer):
         return self.stop in ("completed", None)
 
     def parts(self) -> list[Object]:
-        return [self._items[index] for index in sorted(self._items)]
+        return self._assembler.items()
 
     def take_frame(self, frame: bytes, payload: bytes) -> bytes:
-        if payload == b"[DONE]":  # some proxies end every stream with it
+        if payload == sse.DONE:  # some proxies end every stream with it
             return b""
         event = view(payload, _HEAD)
         if event.response is not None:
@@ -62,8 +72,8 @@ class _ResponsesComposer(Composer):
                 is_ours = bool(event.item and self.is_ours(event.item))
                 self.hides_calls |= is_ours
                 self._shown_as[index] = None if is_ours else self._next_index()
-            if event.item and event.type == "response.output_item.done":
-                self._items[index] = event.item
+            if event.item:
+                self._assembler.add([payload])
             if (shown_as := self._shown_as[index]) is None:
                 return b""
         if self.is_untouched:
@@ -78,7 +88,8 @@ class _ResponsesComposer(Composer):
     def _take_lifecycle(self, frame: bytes, payload: bytes, kind: str, response: Object) -> bytes:
         self._first = self._first or response
         if kind in ENDINGS:
-            self._items, self._held = self._items or dict(enumerate(response.get("output") or ())), frame
+            self._assembler.add([payload])
+            self._held = frame
             self._end_with(response, response.get("status"))
             return b""
         self.failed |= kind == "response.failed"
@@ -88,7 +99,7 @@ class _ResponsesComposer(Composer):
         return self._event(parse(payload) | {"response": response | {"id": self._first["id"]}}) if self.failed else b""
 
     def take_document(self, reply: Object) -> None:
-        self._items = dict(enumerate(reply["output"]))
+        self._assembler.take_output(reply["output"])
         self._end_with(reply, reply.get("status"))
 
     def _event(self, event: Object) -> bytes:
@@ -141,18 +152,19 @@ class _ResponsesComposer(Composer):
 
 class ResponsesLoopApi(LoopApi):
     composer = _ResponsesComposer
+    setting_keys = ("background", "conversation", "max_tool_calls")
     search_mark = "ws_gateway_"
     continuation_key = "previous_response_id"
 
-    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> tuple[str, Declared, Object] | None:
+    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> Declaration | None:
         if spec.get("type") == "function" and (tool := tools.get(spec.get("name") or "")):
-            return tool.name, Declared(tool), function_for(spec, tool, "parameters")
+            return Declaration(tool.name, Declared(tool), function_for(spec, tool, "parameters"))
         if not _NATIVE(spec.get("type") or "") or not (search := search_tool(tools)):
             return None
         filters = spec.get("filters") or {}
         tool = search.within(request_domains(filters.get("allowed_domains"), filters.get("blocked_domains")))
         function = function_for({"type": "function", "name": SEARCH_NAME, "strict": False}, tool, "parameters")
-        return SEARCH_NAME, Declared(tool, is_native=True), function
+        return Declaration(SEARCH_NAME, Declared(tool, is_native=True), function)
 
     def check(self, request: Object, declared: Mapping[str, Declared]) -> None:
         if request.get("background"):
@@ -184,6 +196,12 @@ class ResponsesLoopApi(LoopApi):
         is_plain = kind == "function_call" and not part.get("namespace")
         return ToolCall(part["call_id"], part["name"] if is_plain else f"({kind})", part.get("arguments") or "")
 
+    def entries_for_calls(self, calls: Sequence[ToolCall]) -> list[Object]:
+        return [
+            {"type": "function_call", "call_id": call_id, "name": name, "arguments": dump(arguments or {}).decode()}
+            for call_id, name, arguments in calls
+        ]
+
     def with_empty_input(self, call: Object) -> Object:
         return call | {"arguments": "{}"}
 
@@ -203,10 +221,9 @@ class ResponsesLoopApi(LoopApi):
         if not str(part.get("id")).startswith(self.search_mark):
             return None
         call_id, action = "call_" + part["id"].removeprefix(self.search_mark), part.get("action") or {}
-        arguments = dump({"query": action.get("query") or ""}).decode()
         urls = [source["url"] for source in action.get("sources") or ()]
         outcome = Outcome("\n".join(["The text of these results is no longer available.", *urls]))
-        call = {"type": "function_call", "call_id": call_id, "name": SEARCH_NAME, "arguments": arguments}
+        (call,) = self.entries_for_calls([ToolCall(call_id, SEARCH_NAME, {"query": action.get("query") or ""})])
         return call, self.result(call_id, outcome)
 
     def keeps_history(self, request: Object) -> bool:

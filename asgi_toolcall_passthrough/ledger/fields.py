@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
+from xxhash import xxh3_128_digest
 
 from ..dialects.base import Dialect
 from ..dialects.field_values import Echo, judge, tokens
 from ..dialects.turns import Field, Turn, pair_calls
 from ..events import EventKind
+from ..wire.values import encode
 from .records import Record
 
 
@@ -49,5 +51,9 @@ def without_signed(present: Sequence[Field], record: Record) -> list[Field]:
 
 
 def chain_marks(fields: Iterable[Field]) -> frozenset[int]:
-    """Small stand-ins for the signed thinking blocks among the fields."""
+    """A number for each signed thinking block among the fields, to tell later whether it is the same block."""
     return frozenset(hash(token) for field in fields if field.chained for token in tokens(field))
+
+
+def digest_fields(fields: Sequence[Field]) -> bytes:
+    return xxh3_128_digest(encode([(each.slot, each.value) for each in fields]))

@@ -1,0 +1,71 @@
+"""Putting a reply together from its events. The ledger and the gateway both use this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from ..wire.values import UNREADABLE, Path, mask
+from .turns import Turn
+
+T = TypeVar("T")
+
+
+class IdPlace(Struct, gc=False):
+    """Where an event gives a call's id, or should."""
+
+    choice: int
+    position: int
+    """Of the call, among those of its turn."""
+    path: Path
+    id: Any
+    name: str
+
+
+class Assembler(ABC):
+    """Builds the turns of one reply. It keeps their calls and vendor fields, and their text only with `keeps_text`."""
+
+    def __init__(self, *, keeps_text: bool = False) -> None:
+        self.keeps_text = keeps_text
+        self.ended = False
+        """Every turn has ended. A field may still follow."""
+
+    @abstractmethod
+    def is_urgent(self, run: bytes) -> object:
+        """True if these frames may end a turn or need mending. Other frames can be parsed later, in a batch."""
+
+    @abstractmethod
+    def add(self, payloads: Sequence[bytes]) -> None:
+        """Take stream events, or one buffered reply."""
+
+    @abstractmethod
+    def id_places(self) -> list[IdPlace]:
+        """Those of the last event."""
+
+    def mends(self) -> dict[Path, Any]:
+        """Values to put into the last event, where the vendor's own are known to confuse proxies and clients."""
+        return {}
+
+    @abstractmethod
+    def has_fields(self) -> bool:
+        """Whether the reply has had any vendor state so far."""
+
+    @abstractmethod
+    def turns(self, *, unfinished: bool) -> dict[int, Turn]:
+        """The turns that have ended, by choice. With `unfinished`, the others too."""
+
+
+def decoded(payloads: Iterable[bytes], shape: msgspec.json.Decoder[T]) -> list[T]:
+    """The payloads that fit the shape. Streams also hold comments, `[DONE]` and events of no concern to us."""
+    values: list[T] = []
+    decode = shape.decode
+    for payload in filter(None, payloads):
+        try:
+            values.append(decode(payload))
+        except UNREADABLE:
+            with suppress(*UNREADABLE):
+                values.append(shape.decode(mask(payload)))
+    return values

@@ -1,0 +1,70 @@
+"""Who is calling: the tenant, and the caller within it. Only digests of the answers are kept."""
+
+from collections.abc import Callable, Iterable, Mapping
+from hashlib import blake2b
+from typing import Any
+from urllib.parse import parse_qs
+
+from msgspec import msgpack
+
+from ..asgi import Scope
+from ..wire.values import encode_sorted
+
+TenantOf = Callable[[Scope], str | bytes | int | None]
+
+_CREDENTIAL_HEADERS = frozenset({b"api-key", b"authorization", b"x-api-key", b"x-goog-api-key", b"x-litellm-api-key"})
+_PERSONAL_WORDS = (b"auth", b"token", b"user")
+_USER_ATTRIBUTES = ("identity", "id", "pk", "username", "email", "display_name")
+
+
+def name_tenant(scope: Scope, tenant_of: TenantOf | None) -> bytes:
+    name = tenant_of(scope) if tenant_of else None
+    if name is None:
+        return _tenant_digest(filter(None, map(_bare, _credentials(scope))))
+    if not isinstance(name, str | bytes | int):
+        raise TypeError("tenant must return str, bytes, int or None")
+    # The line break keeps a name apart from any credential that a caller could send in a header.
+    return _tenant_digest([b"\n", name if isinstance(name, bytes) else str(name).encode()])
+
+
+def _tenant_digest(names: Iterable[bytes]) -> bytes:
+    return blake2b(msgpack.encode(sorted(set(names))), digest_size=32, person=b"tenant").digest()
+
+
+def _credentials(scope: Scope) -> list[bytes]:
+    found = [value for name, value in scope.get("headers", ()) if name.lower() in _CREDENTIAL_HEADERS]
+    if query := scope.get("query_string"):
+        found += [key.encode() for key in parse_qs(query.decode("latin-1")).get("key", ())]
+    return found
+
+
+def _bare(credential: bytes) -> bytes:
+    """One key is one tenant, in whichever header it comes."""
+    words = credential.split()
+    return b" ".join(words[1:] if words and words[0].lower() == b"bearer" else words)
+
+
+def name_caller(scope: Scope, end_user: Any, tenant: bytes) -> bytes:
+    """A digest of all that tells one person from another. `end_user` is whom the body names."""
+    headers = set()
+    for spelled, value in scope.get("headers", ()):
+        name = spelled.lower()
+        if name == b"cookie":
+            headers |= {(name, cookie.strip()) for cookie in value.split(b";")}
+        elif any(word in name for word in _PERSONAL_WORDS) and not name.endswith(b"user-agent"):
+            headers.add((name, _bare(value)))
+    signs = msgpack.encode([encode_sorted(end_user), _describe_user(scope.get("user")), sorted(headers)])
+    return blake2b(signs, digest_size=16, key=tenant, person=b"caller").digest()
+
+
+def _describe_user(user: Any) -> str:
+    """Frameworks put an object of their own in the scope, and make a new one for each request."""
+    if user is None or isinstance(user, str | bytes | int | Mapping):
+        return ascii(user)
+    names = []
+    for attribute in _USER_ATTRIBUTES:
+        try:
+            names.append((attribute, getattr(user, attribute)))
+        except (AttributeError, NotImplementedError):  # Starlette's base class raises the second
+            continue
+    return ascii(names or getattr(user, "__dict__", user))

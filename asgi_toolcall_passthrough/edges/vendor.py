@@ -1,0 +1,152 @@
+"""Edges 2 and 3, for every HTTP client.
+
+The logic is written once, as coroutines. A synchronous client gives them methods that block and never suspend,
+and drives them with `run_blocking`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from ..dialects import model_in_path
+from ..dialects.base import Dialect
+from ..events import EventKind
+from ..wire.codings import UnknownCoding, decompressor
+from .context import RequestContext, current
+from .driver import ModelCall
+from .recording import Recording
+
+R = TypeVar("R")
+
+_BODY_SEALS = frozenset(
+    {"content-digest", "content-md5", "digest", "repr-digest", "signature", "x-amz-content-sha256", "x-content-sha256"}
+)
+STALE_AFTER_EDIT = frozenset({"content-digest", "content-length", "content-md5", "digest", "repr-digest"})
+"""Headers of a reply that would be wrong once its body is edited."""
+
+
+class Target(NamedTuple):
+    method: str
+    scheme: str
+    host: str
+    port: int | None
+    path: str
+
+
+class ClientRequest(ABC, Generic[R]):
+    """One request of one HTTP client, whose responses are of type `R`."""
+
+    @abstractmethod
+    def target(self) -> Target: ...
+
+    @abstractmethod
+    def headers(self) -> Mapping[str, str]:
+        """With names in lower case."""
+
+    @abstractmethod
+    async def body(self) -> bytes | None:
+        """None for a body that is streamed."""
+
+    @abstractmethod
+    async def send(self, body: bytes | None) -> tuple[int, R]:
+        """Send the request with this body, or with None as it is."""
+
+    @abstractmethod
+    async def error_body(self, response: R) -> bytes:
+        """Read the body, free the connection, and leave the response as readable as it was."""
+
+    def coding(self, response: R) -> str:
+        """The Content-Encoding of the bytes that `through` sees."""
+        return ""
+
+    @abstractmethod
+    async def through(self, response: R, recording: Recording) -> R:
+        """The response, with a body that passes through the recording as the proxy reads it.
+
+        If the recording `edits`, the headers must be true of what comes out of it.
+        """
+
+
+async def exchange(context: RequestContext, request: ClientRequest[R]) -> R:
+    # A client that runs on top of another tapped one is handled here, and not again below.
+    token = current.set(None)
+    try:
+        call = await _prepare(context, request)
+        if call is None:
+            return (await request.send(None))[1]
+        context.upstream_calls += 1
+        status, response = await _send_until_settled(call, request)
+        return await _record(call, request, response) if 200 <= status < 300 else response
+    finally:
+        current.reset(token)
+
+
+async def _prepare(context: RequestContext, request: ClientRequest[R]) -> ModelCall | None:
+    """Edge 2. None for a request that we leave alone."""
+    worker = context.worker
+    try:
+        method, scheme, host, port, path = request.target()
+        dialect = worker.dialects.for_path(path) if method == "POST" else None
+        if dialect is None:
+            return None
+        if _is_signed(context, dialect, request.headers()) or not (body := await request.body()):
+            context.missed_a_call = True
+            return None
+        if len(body) > worker.max_body_bytes:
+            context.report(EventKind.SKIPPED, 1, dialect.name, "an upstream request is over max_body_bytes")
+            return None
+        if (history := context.read(dialect, body)) is None:
+            return None
+        model = history.document.view.model or model_in_path(path)
+        origin = worker.origins.of(host, port or (443 if scheme == "https" else 80), model)
+        call = ModelCall(context, history, origin, is_upstream=True)
+    except Exception as error:
+        context.report_fault(error, "reading an upstream request")
+        return None
+    await call.prepare()
+    return call
+
+
+def _is_signed(context: RequestContext, dialect: Dialect, headers: Mapping[str, str]) -> bool:
+    signed = not _BODY_SEALS.isdisjoint(headers) or headers.get("authorization", "")[:5] in ("AWS4-", b"AWS4-")
+    if signed:
+        detail = "an upstream request is signed (SigV4 or a digest), so it was not edited"
+        context.report(EventKind.SKIPPED, 1, dialect.name, detail)
+    return signed
+
+
+async def _send_until_settled(call: ModelCall, request: ClientRequest[R]) -> tuple[int, R]:
+    while True:
+        try:
+            status, response = await request.send(call.body)
+        except Exception as error:
+            # A response hook that calls `raise_for_status` raises inside `send`.
+            refused = getattr(error, "response", None)
+            if not isinstance(status := getattr(refused, "status_code", 0), int) or not status:
+                raise
+            if call.wants_error(status) and call.retry(status, _content_if_read(refused)):
+                continue
+            await call.conclude(status)
+            raise
+        if not (call.wants_error(status) and call.retry(status, await request.error_body(response))):
+            await call.conclude(status)
+            return status, response
+
+
+def _content_if_read(response: Any) -> bytes:
+    try:
+        return bytes(response.content)
+    except Exception:  # httpx has closed it
+        return b""
+
+
+async def _record(call: ModelCall, request: ClientRequest[R], response: R) -> R:
+    """Edge 3."""
+    context = call.context
+    try:
+        recording = Recording(call, decompressor(request.coding(response)), edits=not context.worker.observe)
+    except UnknownCoding as error:
+        context.report_unread(error)
+        return response
+    context.add_reply(recording.reader, call.history)
+    return await request.through(response, recording)

@@ -1,0 +1,146 @@
+"""The keys that lead to a turn's record.
+
+    a long id    of any of its calls. A tag is one.
+    its anchor   the last long id before it, and the replies since
+    its input    all that came before it, with its reply
+
+A change to what a key is made of hides the records that users have stored.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from ..dialects.ids import tag_in
+from ..dialects.turns import Turn
+from .history import History, Prefix, digest, long_ids, reply_digest
+from .origins import Origin
+from .records import Format1Input, Kind, Record, new_stamp
+
+Key = tuple[object, ...]
+
+_ANCHOR_REACH = 256
+"""How many turns back an anchor can be."""
+
+
+class Anchor(Struct, frozen=True, gc=False):
+    position: int
+    """Of the turn that has the id."""
+    key: Key
+    messages: bytes
+    """A digest of the messages and results since that turn."""
+    prompts: bytes
+    """A digest of the system prompt, and of the user's messages since that turn."""
+
+
+class Lookup(Struct, gc=False):
+    """Where to look for the records of the turn at this position."""
+
+    position: int
+    by_id: Sequence[Key]
+    anchor: Anchor | None = None
+    by_input: Sequence[Key] = ()
+    by_format_1_rules: Sequence[Key] = ()
+
+    def all_keys(self) -> list[Key]:
+        by_anchor = [self.anchor.key] if self.anchor else []
+        return [*self.by_id, *by_anchor, *self.by_input, *self.by_format_1_rules]
+
+
+class NewRecord(Struct, gc=False):
+    record: Record
+    keys: list[Key]
+    """Those that lookups use come first."""
+
+
+def id_key(long_id: str) -> Key:
+    return "call", long_id
+
+
+def id_keys(ids: Sequence[str]) -> list[Key]:
+    """Any one call finds the turn, so two are enough to look for: one from each side of the proxy."""
+    return [id_key(ids[0]), id_key(ids[-1])] if len(ids) > 1 else [id_key(each) for each in ids]
+
+
+def reply_id_key(reply_id: str) -> Key:
+    return "reply", reply_id
+
+
+class Conversation:
+    """Gives the keys of a history's turns. The position after the last turn is that of the reply."""
+
+    def __init__(self, history: History, ids: list[tuple[str, ...]], caller: bytes = b"") -> None:
+        """`ids`: the long ids of each turn. `caller`: for records that are not for everyone in a tenant."""
+        self.history, self.ids, self._caller = history, ids, caller
+
+    def lookup(self, position: int) -> Lookup:
+        ids, turn = self.ids[position], self.history.turns[position].turn
+        if ids and tag_in(ids[0]):  # we issued it, so no other key can know better
+            return Lookup(position, id_keys(ids))
+        by_id = id_keys(ids) + [("id", call.id, call.name) for call in turn.calls[:1] if call.id in ids]  # format 1
+        by_input = self._input_keys(position, self.history.replies[position])
+        return Lookup(position, by_id, self._anchor(position), by_input, self._format_1_keys(position, turn))
+
+    def new_record(self, kind: Kind, position: int, turn: Turn, origin: Origin, **more: Any) -> NewRecord:
+        ids = self.ids[position] if position < len(self.ids) else long_ids(turn)
+        reply, anchor = reply_digest(turn), self._anchor(position)
+        record = Record(
+            kind,
+            new_stamp(),
+            origin,
+            self.history.dialect.name,
+            self.format_1_input(position),
+            turn.calls,
+            turn.fields,
+            reply=reply,
+            input=self.input(position),
+            messages_since_anchor=anchor.messages if anchor else b"",
+            prompts_since_anchor=anchor.prompts if anchor else b"",
+            caller=self._caller,
+            **more,
+        )
+        keys = Lookup(position, id_keys(ids), anchor, self._input_keys(position, reply)).all_keys()
+        return NewRecord(record, list(dict.fromkeys([*keys, *map(id_key, ids[1:-1])])))
+
+    def input(self, position: int) -> bytes:
+        return digest((self.history.opening.undated, self._prefix(position).everything))
+
+    def format_1_input(self, position: int) -> Format1Input:
+        prefix = self._prefix(position)
+        return Format1Input(prefix.format_1_conversation, self.history.opening.exact + prefix.format_1_system)
+
+    def _prefix(self, position: int) -> Prefix:
+        turns = self.history.turns
+        return turns[position].prefix if position < len(turns) else self.history.prefix
+
+    def _input_keys(self, position: int, reply: bytes) -> list[Key]:
+        key = ("input", self.input(position), reply)
+        # Everyone may ask the same question, and push a caller's own record out of the shared key's list.
+        return [key, (*key, self._caller)] if self._caller else [key]
+
+    def _anchor(self, position: int) -> Anchor | None:
+        start = max(0, position - _ANCHOR_REACH)
+        if not position or not (self.ids[position - 1] or any(self.ids[start:position])):
+            return None
+        at = position - 1
+        while not self.ids[at]:
+            at -= 1
+        since = [self._prefix(each) for each in range(at + 1, position + 1)]
+        return Anchor(
+            at,
+            ("anchor", self.ids[at][-1], digest(self.history.replies[at + 1 : position])),
+            digest([prefix.messages for prefix in since]),
+            digest([self.history.opening.undated, *[prefix.prompts for prefix in since]]),
+        )
+
+    def _format_1_keys(self, position: int, turn: Turn) -> list[Key]:
+        """The best first. No new record is filed under these."""
+        conversation, system = self.format_1_input(position)
+        content = tuple([(call.name, call.arguments) for call in turn.calls]) or turn.text
+        short_ids = [call for call in turn.calls[:1] if call.id and call.id not in self.ids[position]]
+        return [
+            ("content", content, conversation, system),
+            *[("short id", call.id, call.name, call.arguments) for call in short_ids],
+            ("content", content, conversation),
+        ]

@@ -1,0 +1,40 @@
+"""An origin is where a value came from: a host, and a family of models."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+_LEADING_LETTERS = re.compile(r"[^\W\d_]*")
+
+
+class Origin(NamedTuple):
+    host: str
+    family: str
+
+    def __str__(self) -> str:
+        return f"{self.host} ({repr(self.family[:40])[1:-1]})"  # a client may choose the model's name
+
+
+class Origins:
+    """Names an upstream. Each group lists the hosts, or patterns of hosts, that count as one."""
+
+    def __init__(self, groups: Iterable[Iterable[str]]) -> None:
+        self._groups = [sorted(host.strip().lower() for host in group) for group in groups]
+
+    def of(self, host: str, port: int, model: str) -> Origin:
+        host = host.lower()
+        address = f"{host}:{port}"
+        for group in self._groups:
+            if any(fnmatchcase(address, pattern) or fnmatchcase(host, pattern) for pattern in group):
+                address = group[0]
+                break
+        family = _LEADING_LETTERS.match(model.rpartition("/")[2].lower())
+        return Origin(address, family[0] if family else "")
+
+    def current_name(self, origin: Origin) -> Origin:
+        """The name of an origin that may have been recorded before its group was declared."""
+        host, _, port = origin.host.rpartition(":")
+        if not self._groups or not port.isdigit():
+            return origin
+        return self.of(host, int(port), origin.family)
