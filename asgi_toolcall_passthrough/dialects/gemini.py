@@ -82,6 +82,8 @@ class _Builder:
     def __init__(self) -> None:
         self.text = Text()
         self.ended = False
+        self.is_in_text = False
+        """More plain text would only go on with the last part."""
         self.calls: list[Object] = []
         self._fields: dict[int, Field] = {}
         self._kinds: list[str] = []
@@ -95,8 +97,9 @@ class _Builder:
         return bool(self._fields or self._loose)
 
     def add(self, spelled: Object) -> None:
-        part = spelled if len(spelled) == 1 and "text" in spelled else _plain(spelled)
+        part = _plain(spelled)
         kind, signature = _kind(part), part.get("thoughtsignature")
+        self.is_in_text = kind == TEXT
         if kind == TEXT:
             self.text.pieces.append(part["text"])
         elif kind == "inlinedata":
@@ -161,13 +164,16 @@ class _GeminiAssembler(Assembler):
             for place, candidate in enumerate(reply.candidates):
                 builder = builders.get(candidate.index) or builders.setdefault(candidate.index, _Builder())
                 for at, part in enumerate((candidate.content and candidate.content.parts) or ()):
+                    if builder.is_in_text and len(part) == 1 and part.get("text"):  # as most are
+                        builder.text.pieces.append(part["text"])
+                        continue
                     builder.add(part)
-                    if "text" not in part:
-                        self._note_id(candidate.index, ("candidates", place, "content", "parts", at), part)
+                    self._note_id(candidate.index, ("candidates", place, "content", "parts", at), part)
                 if candidate.finish_reason:
                     builder.ended = True
-        self.ended = bool(builders) and all(builder.ended for builder in builders.values())
+        self.ended = bool(builders)
         for builder in builders.values():
+            self.ended &= builder.ended
             builder.text.fold()
 
     def _note_id(self, choice: int, path: Path, part: Object) -> None:

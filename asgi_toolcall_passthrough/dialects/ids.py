@@ -8,7 +8,8 @@ import re
 import secrets
 import string
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Sequence
+from functools import lru_cache
 
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _RUN = re.compile(r"[A-Za-z0-9]{16,}")
@@ -22,12 +23,12 @@ _DIGITS = string.digits + string.ascii_letters
 
 def long_id(call_id: str, name: str) -> str:
     """The part of an id that no other call has: its tag, or all of it if it is long and random. Otherwise empty."""
-    return tag_in(call_id) or (call_id if _is_long_and_random(call_id, name) else "")
+    return tag_in(call_id) or (call_id if _is_long_and_random(call_id[:256], name[:256]) else "")
 
 
-def _is_long_and_random(call_id: str, name: str) -> bool:
+@lru_cache(1024)  # each id is asked about several times
+def _is_long_and_random(text: str, name: str) -> bool:
     # Kimi writes the tool's name into a positional id.
-    text = call_id[:256]
     if len(name) > 3:
         text = text.replace(name, "_").replace(name.replace("_", ""), "_")
     for run in _RUN.findall(text):
@@ -74,17 +75,16 @@ def _spelled(number: int, length: int) -> str:
 class IdTagger:
     """Decides which ids of one reply get a tag."""
 
-    def __init__(self, ids_in_history: Iterable[str], *, issues_state: bool, is_on: bool) -> None:
-        """`issues_state`: this vendor has done so before."""
-        self._in_history = set(ids_in_history) if is_on else set()
+    def __init__(self, histories: Sequence[Container[str]], *, issues_state: bool, is_on: bool) -> None:
+        """`histories`: the ids that each side of the proxy has seen. `issues_state`: the vendor is known to."""
+        self._histories, self._issues_state, self._is_on = histories, issues_state, is_on
         self._in_reply: set[tuple[int, str]] = set()
-        self._issues_state, self._is_on = issues_state, is_on
 
     def id_for(self, choice: int, call_id: str, name: str, reply_has_state: Callable[[], bool]) -> str:
         if not self._is_on:
             return call_id
-        is_usable = call_id and call_id not in self._in_history and (choice, call_id) not in self._in_reply
+        is_taken = (choice, call_id) in self._in_reply or any(call_id in ids for ids in self._histories)
         self._in_reply.add((choice, call_id))
-        if is_usable and (long_id(call_id, name) or not (self._issues_state or reply_has_state())):
+        if call_id and not is_taken and (long_id(call_id, name) or not (self._issues_state or reply_has_state())):
             return call_id
         return call_id + _new_tag()

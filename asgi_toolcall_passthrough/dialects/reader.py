@@ -44,7 +44,7 @@ class FrameEditor(ABC):
 
     def close(self) -> bytes:
         """The body has ended in good order. Return the rest."""
-        rest, self.has_news = self.abandon(), True
+        rest = self.abandon()
         if self.framing is None or self.fault:
             return rest
         try:
@@ -82,6 +82,8 @@ class ReplyReader(FrameEditor):
         self._latest: list[bytes] = []
         """The payloads that were read last."""
         self._is_closed = False
+        self._is_tagged = False
+        self._frames_read = 0
 
     def _edit(self, framing: Framing, run: bytes) -> bytes:
         assembler = self._assembler
@@ -100,11 +102,14 @@ class ReplyReader(FrameEditor):
         edited = rest and self._edit(framing, rest)
         self._catch_up()
         self._is_closed = True
+        # One JSON document that has ended its turns can have nothing to add.
+        self.has_news |= not (self._assembler.ended and self._frames_read == 1 and type(framing) is not EventStream)
         return edited
 
     def _read(self, framing: Framing, frame: bytes, payload: bytes) -> bytes:
         assembler = self._assembler
         assembler.add((payload,))
+        self._frames_read += 1
         if tagger := self._tagger:
             edits = assembler.mends()
             for place in assembler.id_places():
@@ -112,7 +117,7 @@ class ReplyReader(FrameEditor):
                 if call not in self._ids:
                     self._ids[call] = tagger.id_for(place.choice, issued, place.name, assembler.has_fields)
                 if self._ids[call] != issued:
-                    edits[place.path] = self._ids[call]
+                    edits[place.path], self._is_tagged = self._ids[call], True
             if edits:
                 payload = splice_at(payload, edits)
                 frame = framing.with_payload(frame, payload)
@@ -128,7 +133,7 @@ class ReplyReader(FrameEditor):
     def _turns(self, *, unfinished: bool) -> dict[int, Turn]:
         """With the ids that the proxy was given."""
         turns = self._assembler.turns(unfinished=unfinished)
-        for choice, turn in turns.items() if self._ids else ():
+        for choice, turn in turns.items() if self._is_tagged else ():
             calls = [
                 Call(self._ids.get((choice, position), call.id), call.name, call.arguments)
                 for position, call in enumerate(turn.calls)

@@ -93,12 +93,9 @@ class ModelCall:
             context.report_fault(error, "concluding")
 
     def tagger(self) -> IdTagger:
-        client = self.context.client
-        taken = (
-            self.history.call_ids + client.call_ids if client and client is not self.history else self.history.call_ids
-        )
+        histories = [each.call_ids for each in {self.history, self.context.client} if each]
         issues_state = self._expects_state or self._has_records()
-        return IdTagger(taken, issues_state=issues_state, is_on=self.context.worker.tag_ids)
+        return IdTagger(histories, issues_state=issues_state, is_on=self.context.worker.tag_ids)
 
     @property
     def _parent(self) -> int:

@@ -47,7 +47,8 @@ class Recording:
     async def finish(self) -> bytes:
         """The body has ended in good order. Returns what is still to be passed on."""
         rest = self.reader.close()
-        await self.save()
+        if self.reader.has_news:
+            await self.save()
         return rest if self.edits else b""
 
     def abandon(self) -> bytes:

@@ -101,7 +101,7 @@ class HistoryReader(Struct, eq=False):
     """The `reply_digest` of each turn."""
     long_ids: list[tuple[str, ...]] = field(default_factory=list)
     """Those of each turn."""
-    call_ids: list[str] = field(default_factory=list)
+    call_ids: set[str] = field(default_factory=set)
     """Those of all turns, without their tags."""
     echoed_bytes: int = 0
     """The size of the turns that came with fields."""
@@ -167,7 +167,7 @@ class HistoryReader(Struct, eq=False):
         self.everything = xxh3_128_digest(prefix.everything + reply + turn.text, seed)
         self.messages, self.prompts, self.results = b"", b"", []
         for call in turn.calls:
-            self.call_ids.append(without_tag(call.id))
+            self.call_ids.add(without_tag(call.id))
             chained = (self.format_1_conversation, call.name.encode(), call.arguments)
             self.format_1_conversation = digest(chained, seed)
 

@@ -122,9 +122,10 @@ class IncrementalPlanner(Planner):
 
         is_checked = may_have_changed()
         again = _turns_to_check(kept, history) if is_checked else []
-        if 0 < done == count and done - 1 not in again:  # a retry may have given the last turn a newer record
+        is_retry = 0 < done == count
+        if is_retry and done - 1 not in again:  # the first try may have left the last turn another record
             again.append(done - 1)
-        decisions = await decide([*again, *range(done, count)], kept.plan.matches, True)
+        decisions = await decide([*again, *range(done, count)], kept.plan.matches, not is_retry)
         checked, new = decisions[: len(again)], decisions[len(again) :]
 
         is_stale = (

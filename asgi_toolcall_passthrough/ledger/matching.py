@@ -52,13 +52,16 @@ class _Fit(Struct, gc=False):
     """The key's list is full, so older records may have left it."""
 
 
-def is_named_by_id(records: Iterable[Record], long_id: str, kind: Kind) -> bool:
-    """Whether the id is one that a turn was recorded with. Then no other key counts."""
-    return any(record.kind in (kind, Kind.ISSUED) and _has_id(record, (long_id,)) for record in records)
+def named_by_id(records: Iterable[Record], ids: Sequence[str], kind: Kind) -> list[Record]:
+    """Those made with one of these long ids, of this kind or by edge 3. If there is one, no other key counts."""
+    return [record for record in records if record.kind in (kind, Kind.ISSUED) and _has_id(record, ids)]
 
 
 def _has_id(record: Record, ids: Sequence[str]) -> bool:
-    return any(call.id in ids or tag_in(call.id) in ids for call in record.calls)
+    for call in record.calls:  # noqa: SIM110 - twice as fast as `any`, and it runs for every turn
+        if call.id in ids or tag_in(call.id) in ids:
+            return True
+    return False
 
 
 class Matcher:
@@ -68,9 +71,13 @@ class Matcher:
         self, conversation: Conversation, found: Found, kind: Kind, is_preferred: Callable[[Record], bool]
     ) -> None:
         self._conversation, self._found, self._kind, self._is_preferred = conversation, found, kind, is_preferred
+        self._kinds = {record.kind for records in found.values() for record in records}
 
     def match(self, lookups: Sequence[Lookup], earlier: Sequence[Match] = ()) -> list[Match]:
         """`lookups` are in the order of their turns. `earlier` has the matches of any turns that they leave out."""
+        if not self._kinds:
+            return [Match()] * len(lookups)
+
         # Forwards, since what an anchor proves depends on the turn that it is in.
         fits: dict[int, list[_Fit]] = {}
         vouched: dict[int, bool] = {}
@@ -95,8 +102,7 @@ class Matcher:
         """The strongest evidence first."""
         ids = self._conversation.ids[lookup.position]
         for key in lookup.by_id:
-            own = [record for record in self._found[key] if _has_id(record, ids)]
-            if any(record.kind in (self._kind, Kind.ISSUED) for record in own):
+            if own := named_by_id(self._found[key], ids, self._kind):
                 return [self._by_own_id(lookup.position, [record for record in own if record.kind is self._kind])]
 
         fits = [_Fit(Evidence.INPUT, self._preferred(self._under(lookup.by_input)), is_tie=False)]
@@ -150,9 +156,11 @@ class Matcher:
         return fits
 
     def _choose(self, position: int, fits: Sequence[_Fit], named: int, vouches: bool) -> Match:
+        if not fits:
+            return Match()
+        if fits[0].evidence is Evidence.OWN_ID and len(fits[0].records) <= 1:
+            return Match(next(iter(fits[0].records), None), Evidence.OWN_ID, is_final=True, vouches_for_id=True)
         candidates = [(fit, record) for fit in fits for record in fit.records]
-        if not candidates:
-            return Match(evidence=Evidence.OWN_ID, is_final=True, vouches_for_id=True) if fits else Match()
         turn = self._conversation.history.turns[position].turn
         pointed_out = [each for each in candidates if each[1].stamp == named]
         if turn.fields and len(candidates) > 1:
@@ -167,6 +175,8 @@ class Matcher:
 
     def about_turn(self, lookup: Lookup, kind: Kind) -> list[Record]:
         """Any records of another kind that are about this reply. Their own content tells whether they apply."""
+        if kind not in self._kinds:
+            return []
         reply = self._conversation.history.replies[lookup.position]
         by_anchor = lookup.anchor.key if lookup.anchor else None
         return [
@@ -183,7 +193,7 @@ def _narrowed(items: Sequence[T], test: Callable[[T], bool]) -> Sequence[T]:
 
 
 def _are_twins(records: Sequence[Record]) -> bool:
-    return all(records[0].is_twin_of(other) for other in records[1:])
+    return len(records) < 2 or all(records[0].is_twin_of(other) for other in records[1:])
 
 
 def _vouch_for_id(fits: Sequence[_Fit]) -> bool:

@@ -1,8 +1,9 @@
 """All reading and writing of records.
 
 The store is the truth. This process's cache stands in for it in two cases only: while the store fails, and for a
-turn that was recorded under a long id of its own, which no later record can displace. That a key had *no* record is
-never remembered beyond one request.
+turn that was recorded under a long id of its own, which no later record can displace. (Another worker can add a remedy
+for such a turn. Its next record says so, and until then we pay for one refusal ourselves.) That a key had *no* record
+is never remembered beyond one request.
 """
 
 import time
@@ -14,7 +15,7 @@ from ..stores.base import VALUES_PER_KEY, Entry
 from ..stores.guard import GuardedStore
 from .cache import Cache
 from .keys import Conversation, Key, Lookup, NewRecord, id_key
-from .matching import Found, is_named_by_id
+from .matching import Found, named_by_id
 from .records import Kind, Record
 from .sealing import holds_only_slots, more_slots, name_in, nonce_of, seal, secret_key, unseal
 
@@ -64,8 +65,8 @@ class Records:
     async def look_up(
         self, conversation: Conversation, positions: Iterable[int], kind: Kind, *, trusts_cache: bool
     ) -> tuple[list[Lookup], Found]:
-        """The records of some turns, in one read at most. The last turn's are always the store's own."""
-        now, last = time.monotonic(), len(conversation.ids) - 1
+        """The records of some turns, in one read at most."""
+        now = time.monotonic()
         lookups: list[Lookup] = []
         found: dict[Key, Sequence[Record]] = {}
         wanted: list[Key] = []
@@ -73,15 +74,15 @@ class Records:
             ids = conversation.ids[position]
             cached = self._cached(key := id_key(ids[0])) if ids else None
             records = [each.record for each in cached.opened] if cached else []
-            if cached and is_named_by_id(records, ids[0], kind):
+            if cached and named_by_id(records, ids, kind):
                 lookups.append(Lookup(position, (key,)))
-                if trusts_cache and position != last and cached.trusted_until > now:
+                if trusts_cache and cached.trusted_until > now:
                     found[key] = records
                     continue
             else:
                 lookups.append(conversation.lookup(position))
             wanted += lookups[-1].all_keys()
-        return lookups, found | await self.read(wanted)
+        return lookups, found | await self.read(wanted) if wanted else found
 
     async def read(self, keys: Sequence[Key]) -> dict[Key, Sequence[Record]]:
         if unread := [key for key in dict.fromkeys(keys) if key not in self._read]:
@@ -99,12 +100,13 @@ class Records:
             if marker:
                 self._cache_marker(kind)
         opened: dict[bytes, _Opened | None] = {}
+        oldest = now - repository.store.store.max_age
         for position, key in enumerate(keys):
-            cached = self._cached(key)
-            known = cached.opened if cached and cached.trusted_until + repository.store.store.max_age > now else ()
+            cached: _Cached | None = repository.cache.get((self._tenant, key))
+            known = cached.opened if cached and cached.trusted_until > oldest else ()
             if values is not None and (known or values[position]):
                 known = self._merge(key, secrets[position], values[position], known, opened)
-            self._read[key] = [each.record for each in known]
+            self._read[key] = [each.record for each in known] if known else ()
         if None in opened.values():
             repository.report(
                 EventKind.STORE_FAULT, detail="a record is damaged, or from a later release; it is ignored"

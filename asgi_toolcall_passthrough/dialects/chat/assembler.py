@@ -12,11 +12,10 @@ from ...wire.values import Object, Path, decoder
 from ..assembler import Assembler, IdPlace, decoded
 from ..field_values import is_base64
 from ..turns import Field, Text, Turn, content_text, make_turn
-from .calls import CallTracker, StreamedCall
+from .calls import CallTracker, StreamedCall, continued_index
 
 HAS_CALLS = re.compile(rb'tool_calls"\s*:\s*\[').search
 _HAS_FINISH_OR_CALLS = re.compile(rb'_(?:reason"\s*:\s*"[^"]|calls"\s*:\s*\[)').search
-_MAY_OPEN_CALL = re.compile(rb'"(?:id|name|finish_reason)"\s*:\s*"').search
 # The key that holds the text, for each type of block that streams in fragments.
 _FRAGMENTED = {"reasoning.text": "text", "reasoning.summary": "summary", "thinking": "thinking"}
 
@@ -145,11 +144,9 @@ class ChatAssembler(Assembler):
         self._awaits_id = False
 
     def is_urgent(self, run: bytes) -> object:
-        found = _HAS_FINISH_OR_CALLS(run)
-        if found is None:
-            return run[-3:] != b"}\n\n" and DONE in run
-        # A delta that only goes on with a call's arguments can wait.
-        return found[0].startswith(b"_reason") or self._awaits_id or _MAY_OPEN_CALL(run, found.end()) or DONE in run
+        if _HAS_FINISH_OR_CALLS(run):
+            return self._awaits_id or continued_index(run) is None
+        return run[-3:] != b"}\n\n" and DONE in run
 
     def add(self, payloads: Sequence[bytes]) -> None:
         messages, field_names = self._messages, self._field_names

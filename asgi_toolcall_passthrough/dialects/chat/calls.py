@@ -1,5 +1,6 @@
 """Tell which call a Chat Completions delta belongs to, whatever the sender does with `index` and `id`."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,19 @@ from ...wire.values import UNREADABLE, Object, encode, parse
 from ..turns import Call, make_call
 
 STANDARD_KEYS = frozenset({"custom", "function", "id", "index", "type"})
+
+_FUNCTION = rb'"function": ?\{(?:"name": ?null,? ?|"arguments": ?"(?:[^"\\]++|\\.)*+",? ?)++\}'
+_MEMBER = rb'(?:"index": ?(\d+)|%s|"type": ?(?:"function"|null)|"id": ?null),? ?' % _FUNCTION
+_ONLY_ARGUMENTS = re.compile(rb'"tool_calls": ?\[\{(?:%s)+\}\]' % _MEMBER).search
+HAS_FINISH = re.compile(rb'finish_reason"\s*:\s*"[^"]').search
+
+
+def continued_index(run: bytes) -> int | None:
+    """If the run is one frame that only goes on with a call's arguments, as most frames of a call do: its `index`."""
+    found = _ONLY_ARGUMENTS(run)
+    if found and found[1] and run.count(b"data:") == 1 and not HAS_FINISH(run):
+        return int(found[1])
+    return None
 
 
 def name_and_arguments(call: Object) -> tuple[Any, Any]:

@@ -7,14 +7,17 @@ from typing import NamedTuple
 from ...wire import sse
 from ...wire.framing import Framing
 from ...wire.values import REMOVE, UNREADABLE, Inside, Object, splice, view
+from ..assembler import decoded
 from ..base import Dialect
 from ..field_values import is_readable
 from ..ids import long_id
 from ..reader import ClientEditor, VendorReplies
 from ..turns import Call, Field, Turn
 from .assembler import HAS_CALLS, REPLY, Choice
-from .calls import CallTracker, StreamedCall
+from .calls import CallTracker, StreamedCall, continued_index
 
+_BATCH = 128
+"""How many frames may wait to be parsed."""
 _EARLY_CALLS = 128
 """Later calls get their fields before the finish: a look at the vendor's reply costs more the longer it is."""
 
@@ -53,17 +56,39 @@ class ChatClientEditor(ClientEditor):
         self._envelope = b""
         """The last event that had a call, as a model for events of our own."""
         self._issued: dict[object, list[_Issued]] | None = None
+        self._sound_index: int | None = None
+        """The `index` of the latest call, if it needs no repair."""
+        self._unread: list[bytes] = []
+        """Pieces of that call's arguments, which the client has been given."""
 
     def passes(self, chunk: bytes) -> bool:
         framing = self.framing
-        return bool(framing and chunk[-3:] == b"}\n\n" and not (self._messages or framing.held or HAS_CALLS(chunk)))
+        if not framing or framing.held or chunk[-3:] != b"}\n\n":
+            return False
+        if not self._messages:
+            return not HAS_CALLS(chunk)
+        if self._sound_index is None or continued_index(chunk) != self._sound_index or len(self._unread) > _BATCH:
+            return False
+        self._unread.append(chunk)
+        return True
+
+    def _catch_up(self, framing: Framing) -> None:
+        if not self._unread:
+            return
+        for reply in decoded(framing.payloads(b"".join(self._unread)), REPLY):
+            for choice in reply.choices:
+                if (message := self._messages.get(choice.index or 0)) and choice.delta:
+                    message.tracker.add(choice.delta["tool_calls"][0])
+        self._unread.clear()
 
     def _edit(self, framing: Framing, run: bytes) -> bytes:
         if not (self._messages or HAS_CALLS(run)) or self._is_vendors_own(run):
             return run
+        self._catch_up(framing)
         return b"".join([self._edit_frame(framing, frame, payload) for frame, payload in framing.frames(run)])
 
     def _edit_last(self, framing: Framing, rest: bytes) -> bytes:
+        self._catch_up(framing)
         return self._finish_all() + rest
 
     def _is_vendors_own(self, body: bytes) -> bool:
@@ -120,6 +145,8 @@ class ChatClientEditor(ClientEditor):
                 edits |= self._give(message, call, complete=whole or call.has_whole_arguments())
         if not whole and delta.get("index") != shown.index:
             edits["index"] = shown.index
+        is_sound = not whole and "index" not in edits and len(self._messages) == 1
+        self._sound_index = shown.index if is_sound else None
         return edits
 
     def _show(self, message: _Message, call: StreamedCall, delta: Object) -> _Shown:
@@ -137,7 +164,7 @@ class ChatClientEditor(ClientEditor):
         """A frame with the fields that were not known, or not sure, on their call's first delta."""
         if message.finished:
             return b""
-        message.finished = True
+        message.finished, self._sound_index = True, None
         pairs = list(zip(message.tracker.calls, message.shown, strict=True))
         late = [
             {"index": shown.index, "function": {"arguments": ""}} | fields
