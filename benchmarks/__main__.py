@@ -21,6 +21,7 @@ CASES = [
     *((f"A text frame, {name}", None, Frames(name)) for name in OTHERS),
     *((f"A text frame in a gateway loop, {name}", 1.0, LoopFrames(name)) for name in ("messages", "chat", "responses")),
     ("100 calls, 4 kB, an echoing client", None, History(echoes=True)),
+    ("100 calls, 4 kB, tagged ids", None, History(short_ids=True)),
     ("100 calls, 4 kB, positional ids", None, History(positional_ids=True)),
     ("100 calls, 4 kB, the time in the system prompt", None, History(clock_in_prompt=True)),
     ("100 calls, 4 kB, both of those", None, History(positional_ids=True, clock_in_prompt=True)),

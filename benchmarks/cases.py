@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import tempfile
 from dataclasses import dataclass, replace
 from statistics import median
@@ -25,6 +26,9 @@ class History:
     thought_bytes: int = 0
     images: int = 0
     positional_ids: bool = False
+    """The client sends `call_0` back for every call, so that each turn must be known by its input."""
+    short_ids: bool = False
+    """The vendor's ids get tags, and the client sends those back."""
     echoes: bool = False
     window: bool = False
     """The client drops its oldest step on each request."""
@@ -55,6 +59,7 @@ class History:
             entries.append({"role": "user", "content": [image]})
         for step in range(self.calls + margin + 1):
             call_id = "call_0" if self.positional_ids else f"call_{rng.randbytes(12).hex()}"
+            call_id = f"call_{rng.randrange(10**5, 10**6)}" if self.short_ids else call_id
             turn = Spoken(calls=[(call_id, "read", {"path": f"src/module_{step}.py"})], id=f"{step}")
             signatures.append(opaque(rng, 400))
             thought = prose(rng, self.thought_bytes) + signatures[-1] if self.thought_bytes else ""
@@ -71,7 +76,10 @@ class History:
             bare = 0
             if is_timed and step % 2:  # whichever goes first finds the processor's caches cold
                 bare = await cpu_of_request(proxy, wire.path, body)
-            wrapped = await cpu_of_request(app, wire.path, body)
+            wrapped = await cpu_of_request(app, wire.path, body, shown := [])
+            if self.short_ids:
+                call_id = re.findall(rf'"({call_id}\w+)"', b"".join(shown).decode())[0]
+                issued.calls[0] = turn.calls[0] = (call_id, *turn.calls[0][1:])
             if self.has_fields and step and signatures[-2].encode() not in proxy.sent:
                 raise AssertionError("the field was not restored, so the figure would mean nothing")
             if is_timed:

@@ -39,8 +39,8 @@ class Proxy:
         await send({"type": "http.response.body", "body": b""})
 
 
-async def cpu_of_request(app: App, path: str, body: bytes) -> int:
-    """Nanoseconds of process CPU, which counts other threads too."""
+async def cpu_of_request(app: App, path: str, body: bytes, reply: list[bytes] | None = None) -> int:
+    """Nanoseconds of process CPU, which counts other threads too. `reply` is given the chunks that the client gets."""
     inbox = [{"type": "http.request", "body": body}]
     headers = [(b"authorization", b"Bearer key"), (b"content-length", b"%d" % len(body))]
     scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
@@ -49,7 +49,8 @@ async def cpu_of_request(app: App, path: str, body: bytes) -> int:
         return inbox.pop() if inbox else await anyio.sleep_forever()
 
     async def send(message: Any) -> None:
-        pass
+        if reply is not None:
+            reply.append(message.get("body", b""))
 
     start = time.process_time_ns()
     await app(scope, receive, send)

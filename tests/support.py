@@ -3,18 +3,20 @@
 import base64
 import hashlib
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
 import anyio
 import httpx
 
-from asgi_toolcall_passthrough import ToolCallPassthroughMiddleware
+from asgi_toolcall_passthrough import MemoryStore, ToolCallPassthroughMiddleware
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 GEMINI = "/v1beta/models/gemini-3-pro:generateContent"
+TAG = re.compile(r"_tp[A-Za-z0-9]{17}")
 
 
 def http_for(app, key="key"):
@@ -111,12 +113,34 @@ class Rig:
         await self.post(body, *replies, **options)
         return json.loads(self.sent[-1])
 
+    async def shown(self, body, *replies, **options):
+        """The message that a Chat Completions client is given."""
+        return (await self.post(body, *replies, **options)).json()["choices"][0]["message"]
+
     @property
     def counts(self):
         counts = Counter()
         for event in self.events:
             counts[event.kind.value] += event.count
         return counts
+
+
+class LaggingStore(MemoryStore):
+    """While `held` is a list, writes go there, and show only after `catch_up`."""
+
+    held = None
+
+    def write(self, entries):
+        if self.held is None:
+            super().write(entries)
+        else:
+            self.held += entries
+
+    write_nowait = write
+
+    def catch_up(self):
+        entries, self.held = self.held or [], None
+        self.write(entries)
 
 
 async def chunked(chunks):
@@ -145,12 +169,16 @@ def assistant(*calls, content=None, **fields):
     return {"role": "assistant", "content": content, **({"tool_calls": list(calls)} if calls else {}), **fields}
 
 
+def system(text):
+    return {"role": "system", "content": text}
+
+
 def user(text="Weather?"):
     return {"role": "user", "content": text}
 
 
-def result(text="sunny"):
-    return {"role": "tool", "tool_call_id": "x", "content": text}
+def result(text="sunny", call_id="x"):
+    return {"role": "tool", "tool_call_id": call_id, "content": text}
 
 
 def chat(*messages, model="gemini-3-pro", **more):

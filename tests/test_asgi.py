@@ -112,19 +112,16 @@ async def test_wrapping_twice_handles_a_request_once():
 
 @pytest.mark.parametrize("spec_version", ["2.3", "2.4"])
 async def test_each_frame_goes_out_before_the_next_exists_and_a_disconnect_reaches_the_app(spec_version):
-    frames, got, closed = sse(delta(content="a"), delta(tool_calls=[call(index=0)]), delta(content="b")), [], []
+    frames, got = sse(delta(content="a"), delta(tool_calls=[call(index=0)]), delta(content="b")), []
     hung_up = anyio.Event()
 
     async def source():
-        try:
-            for number, frame in enumerate(frames):
-                yield frame
-                assert got == frames[: number + 1]
-            while True:
-                await anyio.lowlevel.checkpoint()
-                yield b": ping\n\n"
-        finally:
-            closed.append(True)
+        for number, frame in enumerate(frames):
+            yield frame
+            assert got == frames[: number + 1]
+        while True:  # only the disconnect ends this
+            await anyio.lowlevel.checkpoint()
+            yield b": ping\n\n"
 
     async def send(message):
         if hung_up.is_set() and spec_version == "2.4":
@@ -143,7 +140,7 @@ async def test_each_frame_goes_out_before_the_next_exists_and_a_disconnect_reach
         except Exception as error:
             assert (spec_version, type(error).__name__) == ("2.4", "ClientDisconnect")
     await body.aclose()
-    assert got[:3] == frames and closed
+    assert got[:3] == frames and set(got[3:]) == {b": ping\n\n"}
 
 
 async def test_a_client_that_hangs_up_mid_upload_never_reaches_the_app():
@@ -244,6 +241,7 @@ async def test_a_function_of_the_operator_that_raises_does_not_fail_the_request(
         {"same_origin": [["https://a.test"]]},
         {"recover": "no"},
         {"observe": 1},
+        {"tag_ids": "no"},
         {"on_event": []},
         {"max_body_bytes": 0},
         {"cache_bytes": "64M"},

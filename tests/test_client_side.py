@@ -73,18 +73,20 @@ async def test_a_call_that_the_proxy_filtered_out_gives_its_field_to_no_other():
     assert (await rig.post(chat(user()), completion(assistant(first, second)))).json() == shown
 
 
+@pytest.mark.parametrize("tag_ids", [False, True])
 @pytest.mark.parametrize("index", [{}, {"index": 0}])
 @pytest.mark.parametrize("ids", [("", ""), (A, A), (A, B)])
-async def test_missing_or_repeated_indices_and_ids_are_repaired(index, ids):
+async def test_missing_or_repeated_indices_and_ids_are_repaired(index, ids, tag_ids):
+    rig = Rig(tag_ids=tag_ids)
     calls = [call(ids[n], arguments=f'{{"n":{n}}}', **index) for n in range(2)]
-    streamed = call_deltas(await Rig().post(chat(user(), stream=True), stream(*(delta(tool_calls=[c]) for c in calls))))
-    buffered = (await Rig().post(chat(user()), completion(assistant(*calls)))).json()["choices"][0]["message"][
+    streamed = call_deltas(await rig.post(chat(user(), stream=True), stream(*(delta(tool_calls=[c]) for c in calls))))
+    buffered = (await rig.post(chat(user()), completion(assistant(*calls)))).json()["choices"][0]["message"][
         "tool_calls"
     ]
     assert [each["index"] for each in streamed] == [0, 1]
     for shown in (streamed, buffered):
         assert len({each["id"] for each in shown} - {""}) == 2
-        assert shown[0]["id"] == (ids[0] or shown[0]["id"])
+        assert [each["id"] == given for each, given in zip(shown, ids, strict=True)] == [bool(ids[0]), ids[1] == B]
         assert [each["function"] for each in shown] == [each["function"] for each in calls]
 
 
@@ -95,7 +97,7 @@ async def test_what_we_added_is_taken_out_for_the_proxy_and_nothing_else():
     rig.proxy.on_reply = None
     sent = await rig.upstream(chat(user(), assistant(shown | {"mine": 1}), result()))
     assert json.loads(rig.proxy.received[-1])["messages"][1] == assistant(call(shown["id"], mine=1))
-    assert sent["messages"][1] == assistant(shown | {"mine": 1})
+    assert sent["messages"][1] == assistant(shown | {"id": "", "mine": 1})
 
 
 async def test_a_field_that_the_proxy_itself_passed_reaches_it_again():
@@ -155,7 +157,10 @@ async def test_a_strict_proxys_own_refusal_reaches_the_client():
 
 
 async def test_a_call_that_we_gave_an_id_gets_all_of_its_turns_fields_back():
-    rig, issued = Rig(on_reply=stripped_reply), assistant(call("", extra_content=google(1)), reasoning_content="Hm.")
+    rig, issued = (
+        Rig(on_reply=stripped_reply, tag_ids=False),
+        assistant(call("", extra_content=google(1)), reasoning_content="Hm."),
+    )
     shown = (await rig.post(chat(user()), completion(issued))).json()["choices"][0]["message"]
     rig.proxy.on_reply = None
     assert (await rig.upstream(chat(user(), stripped(shown), result())))["messages"][1] == shown | {
@@ -175,5 +180,5 @@ async def test_a_like_call_of_another_conversation_in_this_context_gives_the_cli
         await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
         await send({"type": "http.response.body", "body": stripped_reply(own.content)})
 
-    response = await http_for(wrap(proxy)).post(CHAT, content=request)
+    response = await http_for(wrap(proxy, tag_ids=False)).post(CHAT, content=request)
     assert response.json() == completion(assistant(call("call_0", extra_content=google(request))))

@@ -444,19 +444,15 @@ def test_responses_max_tool_calls_bounds_native_searches(gpt):
     assert gpt.index.queries == ["one"]
 
 
-def test_when_a_script_runs_twice_each_worker_puts_back_the_newest_rounds(claude):
-    def run(name):
-        return [search(name), Say("Done."), Say("Second."), Say("Third.")]
-
-    claude.start(*run("first"), *run("again"))
-    workers = [wrap(claude.proxy, store=claude.store, **claude.options) for _ in range(2)]
-    for order in [(0, 0, 0), (1, 1, 0)]:
-        client = MessagesClient(claude.front.url, claude.streamed)
-        for claude.front.app in (workers[each] for each in order):
-            client.ask()
-            client.history[-1] = {"role": "assistant", "content": client.history[-1]["content"][-1].text}
-            client.history.append({"role": "user", "content": "Go on. " * 30})
-    assert "Fact about again." in claude.results[0]
+def test_between_one_callers_twins_the_calls_are_put_back_without_their_results(gateway):
+    says = search("first"), search("from a result"), Say("Done.")
+    client = gateway.start(*says, *says, Say("Second."))
+    twin, answer = gateway.kind(client.url, client.streamed), client.ask()
+    twin.ask()
+    assert client.follow_up(answer).text == "Second."
+    sent = gateway.vendor.requests[6]
+    assert ["unavailable" in each for each in gateway.kind.results_in(sent.json)] == [True, True]
+    assert not any(words in sent.body for words in (b"Fact about", b"from a result"))
 
 
 def test_hidden_rounds_are_put_back_when_the_last_round_said_nothing(claude):

@@ -9,10 +9,11 @@ from pathlib import Path
 import httpx
 import pytest
 
+from asgi_toolcall_passthrough import SQLiteStore
 from asgi_toolcall_passthrough.testing import Conversation, FakeVendor, Verdict, serve
 
 from .processes import Server, free_port, wait_until
-from .support import ROOT
+from .support import ROOT, TAG
 from .test_doctor import diagnose
 
 pytestmark = [pytest.mark.litellm, pytest.mark.anyio, pytest.mark.timeout(900)]
@@ -75,22 +76,23 @@ def start_litellm(folder, vendor_port, how, workers=2):
 @pytest.fixture(scope="module", params=["bare", "hook", "module"])
 def litellm(request, tmp_path_factory):
     port = free_port()
-    server = start_litellm(tmp_path_factory.mktemp("litellm"), port, request.param)
+    folder = tmp_path_factory.mktemp("litellm")
+    server = start_litellm(folder, port, request.param)
+    server.folder = folder
     server.vendor_port, server.is_wrapped = port, request.param != "bare"
     yield server
     server.kill()
 
 
+def client_for(server):
+    # No connection is kept, so the steps of a loop spread over the workers.
+    limits, headers = httpx.Limits(max_keepalive_connections=0), {"authorization": f"Bearer {KEY}"}
+    return httpx.AsyncClient(base_url=server.url, headers=headers, limits=limits, timeout=60, verify=False)
+
+
 async def outcome(server, vendor, name, api, streamed, habit):
     vendor.field, before = VENDORS[name][0], len(vendor.requests)
-    # No connection is kept, so the steps of a loop spread over the workers.
-    options = {
-        "base_url": server.url,
-        "timeout": 60,
-        "verify": False,
-        "limits": httpx.Limits(max_keepalive_connections=0),
-    }
-    async with httpx.AsyncClient(headers={"authorization": f"Bearer {KEY}"}, **options) as http:
+    async with client_for(server) as http:
         conversation = Conversation(
             http, api, model=name, stream=streamed, habit=habit, prompt=f"Weather? {secrets.token_hex(4)}"
         )
@@ -117,6 +119,26 @@ async def test_the_matrix_is_exact_in_every_cell_only_when_wrapped(litellm):
     inexact = [(key, habit) for key, row in cells.items() for habit in HABITS if row[habit] != ["exact"] * 2]
     assert inexact == [] if litellm.is_wrapped else len(inexact) > 20
     assert "FAULT" not in litellm.log.upper().replace("DEFAULT", "")
+
+
+@pytest.mark.parametrize("name", ["gemini-compatible", "gemini-native", "deepseek"])
+async def test_loops_finish_on_tagged_ids_and_the_vendor_sees_none_even_with_no_record(litellm, name):
+    if not litellm.is_wrapped:
+        pytest.skip("only the middleware tags ids")
+    vendor = FakeVendor(VENDORS[name][0], steps=3, ids="positional", accepts_dummies=True)
+    with serve(vendor, litellm.vendor_port):
+        for api, streamed in product(("chat", "messages", "responses"), (False, True)):
+            async with client_for(litellm) as http:
+                conversation = Conversation(http, api, model=name, stream=streamed, prompt=secrets.token_hex(4))
+                assert await conversation.step() and await conversation.step()
+                assert vendor.verdicts == [Verdict.KEPT]
+                # Workers keep a cache, so empty the store and also come back as a tenant that has no records.
+                SQLiteStore(litellm.folder / "asgi-toolcall-passthrough/records.db").purge()
+                http.params = {"key": "another tenant"}
+                assert await conversation.run(), (api, streamed)
+                assert vendor.verdicts[-1] is Verdict.KEPT
+            assert len(set(TAG.findall(json.dumps(conversation.history)))) == 3
+    assert not any(TAG.search(each.body.decode()) for each in vendor.requests)
 
 
 @pytest.mark.parametrize("name", VENDORS)

@@ -8,14 +8,10 @@ import pytest
 
 from asgi_toolcall_passthrough import MemoryStore
 
-from .support import CHAT, Rig, assistant, call, chat, completion, google, long_id, result, stripped, user
+from .support import CHAT, Rig, assistant, call, chat, completion, google, long_id, result, stripped, system, user
 
 pytestmark = pytest.mark.anyio
 POSITIONAL = ["call_0", "functions.weather:0", "weather_1", "", "toolu_01", "call_000000000000000000000001"]
-
-
-def system(text):
-    return {"role": "system", "content": text}
 
 
 async def issue(rig, before, call_id, name, **options):
@@ -30,30 +26,14 @@ async def found(rig, before, turn_call, **options):
 @pytest.mark.parametrize(
     "call_id", [long_id(1), "toolu_01A09q90qw90lq917835lq9X", "fc_3f2b8c1e-77aa-4c3d-9e10-5b6d7f8a9c01"]
 )
-async def test_a_long_id_matches_with_its_name_alone(call_id):
+async def test_a_long_id_is_enough_whatever_the_name_and_arguments_now_say(call_id):
     rig = Rig()
     await issue(rig, [user()], call_id, 1)
-    assert await found(rig, [user("a summary")], call(call_id, arguments="{}")) == google(1)
-    assert await found(rig, [user("a summary")], call(call_id, name="other")) is None
+    assert await found(rig, [user("a summary")], call(call_id, "invalid", "{}")) == google(1)
 
 
-@pytest.mark.parametrize("call_id", ["call_723181", "jm4owj31", "aB3dE6gH9"])
-async def test_a_short_id_needs_the_arguments_and_the_conversation_settles_a_tie(call_id):
-    rig = Rig()
-    await issue(rig, [user("one")], call_id, 1)
-    assert await found(rig, [user("trimmed")], call(call_id)) == google(1)
-    assert await found(rig, [user("one")], call(call_id, arguments="{}")) is None
-    await issue(rig, [user("two")], call_id, 2)
-    assert [await found(rig, [user(text)], call(call_id)) for text in ("one", "two", "trimmed")] == [
-        google(1),
-        google(2),
-        None,
-    ]
-    assert rig.counts == {"ambiguous": 1}
-
-
-@pytest.mark.parametrize("call_id", POSITIONAL)
-async def test_a_positional_id_needs_the_conversation(call_id):
+@pytest.mark.parametrize("call_id", [*POSITIONAL, "call_723181", "jm4owj31", "aB3dE6gH9"])
+async def test_a_weak_id_without_its_tag_needs_the_conversation(call_id):
     rig = Rig()
     await issue(rig, [user("one")], call_id, 1)
     assert await found(rig, [user("two")], call(call_id)) is None
@@ -94,15 +74,140 @@ async def test_images_count_as_conversation_and_cache_markers_do_not():
     assert await found(rig, [asking("data:AAAA")], call("call_0")) == google(1)
 
 
-async def test_the_system_prompt_only_settles_a_tie():
+@pytest.mark.parametrize(
+    ("then", "now"),
+    [
+        ("It is 2027-01-02T09:14:59.120Z.", "It is 2027-01-03T00:00:01.5Z."),
+        ("Today is Saturday, January 2nd, 2027.", "Today is Monday, February 1, 2027."),
+        ("Date: Sat Jan 02 2027\nTime: 9:14 PM", "Date: Sun Jan 03 2027\nTime: 12:01 am"),
+        ("Now: 02.01.2027 23:59", "Now: 03.01.2027 00:04"),
+        ("As of 1/2/27, 9am", "As of 1/3/27, 10am"),
+        ("今天是2027年1月2日 星期六", "今天是2027年1月3日 星期日"),
+        ("2 January 2027 (Saturday)", "3 January 2027 (Sunday)"),
+    ],
+)
+async def test_dates_and_times_in_the_system_prompt_do_not_count(then, now):
     rig = Rig()
-    await issue(rig, [system("10:00"), user()], "call_0", 1)
-    assert await found(rig, [system("10:01"), user()], call("call_0")) == google(1)
-    for number in range(2, 30):
+    await issue(rig, [system(then), user(), system(then)], "call_0", 1)
+    assert await found(rig, [system(now), user(), system(now)], call("call_0")) == google(1)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("The customer is Alice.", "The customer is Bob."),
+        ("Customer number 47.", "Customer number 48."),
+        ("Order 2027-01-02-4711.", "Order 2027-01-02-4712."),
+        ("Phone 555-12-2020", "Phone 555-13-2020"),
+        ("Host 10.0.0.1:8080", "Host 10.0.0.2:8080"),
+        ("Balance 12.30 on 2027-01-02", "Balance 12.45 on 2027-01-02"),
+    ],
+)
+async def test_all_else_in_the_system_prompt_counts(theirs, ours):
+    rig = Rig()
+    await issue(rig, [system(theirs), user()], "call_0", 1)
+    assert await found(rig, [system(ours), user()], call("call_0")) is None
+
+
+async def test_many_prompts_over_one_conversation_keep_their_own_values():
+    rig = Rig()
+    for number in range(30):
         await issue(rig, [system(f"agent {number}"), user()], "call_0", number)
-    assert await found(rig, [system("10:00"), user()], call("call_0")) == google(1)
-    assert await found(rig, [system("agent 2"), user()], call("call_0")) == google(2)
-    assert await found(rig, [system("10:01"), user()], call("call_0")) is None
+    for number in (0, 17, 29):
+        assert await found(rig, [system(f"agent {number}"), user()], call("call_0")) == google(number)
+
+
+@pytest.mark.parametrize("calls", [(), (call("call_9", "other"),)])
+async def test_what_the_assistant_said_earlier_is_part_of_the_conversation(calls):
+    rig, forks = Rig(), [[user(), assistant(*calls, content=plan), user("Go.")] for plan in ("A queue.", "A lock.")]
+    for number, fork in enumerate(forks):
+        await issue(rig, fork, "call_0", number)
+    assert [await found(rig, fork, call("call_0")) for fork in forks] == [google(0), google(1)]
+
+
+async def after_an_anchor(rig):
+    """A step with a long id, which has a record."""
+    await issue(rig, [user()], long_id("anchor"), "anchor")
+    return [assistant(call(long_id("anchor"))), result()]
+
+
+@pytest.mark.parametrize(
+    "echo", [call("call_7"), call("call_7", "WEATHER"), call(long_id("new"), arguments='{"city":"Paris","days":1}')]
+)
+async def test_a_turn_whose_id_was_replaced_is_known_by_its_anchor_after_the_head_is_gone(echo):
+    rig = Rig()
+    step = await after_an_anchor(rig)
+    await issue(rig, [user(), *step], "call_0", 1)
+    assert await found(rig, [user("a summary"), *step], echo) == google(1)
+
+
+async def test_tidied_arguments_need_the_same_tool_and_messages_and_only_one_reply():
+    rig, tidied = Rig(), call("call_7", arguments="{}")
+    step = await after_an_anchor(rig)
+    await issue(rig, [user(), *step], "call_0", 1)
+    assert await found(rig, [user(), *step], call("call_7", "time", "{}")) is None
+    assert await found(rig, [user(), step[0], result("rain")], tidied) is None
+    assert await found(rig, [user(), *step], tidied) == google(1)
+    await rig.post(chat(user(), *step), completion(assistant(call("call_0", arguments="[]", extra_content=google(2)))))
+    assert await found(rig, [user(), *step], tidied) is None
+
+
+async def test_the_same_reply_to_other_messages_after_one_anchor_is_told_apart_or_not_restored():
+    rig = Rig()
+    step = await after_an_anchor(rig)
+    for name in ("one", "two"):
+        await issue(rig, [user(), *step, user(name)], "call_0", name)
+    got = [await found(rig, [user("a summary"), *step, user(text)], call("call_0")) for text in ("one", "two", "three")]
+    assert (got, rig.counts["ambiguous"]) == ([google("one"), google("two"), None], 1)
+
+
+async def test_a_fixed_id_in_a_prompts_example_needs_the_same_prompt_and_user_messages():
+    rig, example = Rig(), [assistant(call(long_id("example"), "other")), result()]
+    await issue(rig, [system("Alice"), user(), *example, user("Mine?")], "call_0", 1)
+    assert await found(rig, [system("Bob"), user(), *example, user("Mine?")], call("call_0")) is None
+    assert await found(rig, [system("Alice"), user(), *example, user("Hers?")], call("call_0")) is None
+    cleared = [example[0], result("[cleared]")]
+    assert await found(rig, [system("Alice"), user("a summary"), *cleared, user("Mine?")], call("call_0")) == google(1)
+
+
+@pytest.mark.parametrize("url", ["memory", "sqlite"])
+async def test_a_long_id_that_the_client_gave_finds_the_turn_later_on_a_cold_worker(url, tmp_path):
+    store = MemoryStore() if url == "memory" else f"sqlite:///{tmp_path}/records.db"
+    await issue(Rig(store=store), [user()], "call_0", 1)
+    assert await found(Rig(store=store), [user("a summary")], call(long_id("own"))) is None
+    assert await found(Rig(store=store), [user()], call(long_id("own"))) == google(1)
+    assert await found(Rig(store=store), [user("a summary")], call(long_id("own"), arguments="{}")) == google(1)
+
+
+async def test_an_id_that_the_client_makes_from_the_call_gives_no_conversation_anothers_value():
+    rig, hashed = Rig(), call(long_id("weather in Paris"))
+    for name in ("one", "two"):
+        await issue(rig, [user(name)], "call_0", name)
+        assert await found(rig, [user(name)], hashed) == google(name)
+    assert [await found(rig, [user(text)], hashed) for text in ("one", "three")] == [google("one"), None]
+
+
+async def test_the_clients_ids_count_when_the_proxy_sends_the_vendor_none():
+    def without_ids(request):
+        for message in request["messages"]:
+            for each in message.get("tool_calls", ()):
+                each["id"] = ""
+        return request
+
+    rig = Rig(on_request=without_ids)
+    turns = [await rig.shown(chat(user()), completion(assistant(call("", extra_content=google(n))))) for n in range(2)]
+    for number, turn in enumerate(turns):
+        assert await found(rig, [user("a summary")], stripped(turn)["tool_calls"][0]) == google(number)
+
+
+async def test_a_conversation_stays_on_the_twin_that_it_was_given():
+    store = MemoryStore()
+    await issue(Rig(store=store), [user()], "call_0", "first")
+    history = [user(), assistant(call("call_0")), result()]
+    await issue(Rig(store=store), history, long_id(1), "next")
+    await issue(Rig(store=store), [user()], "call_0", "twin")
+    sent = await Rig(store=store).upstream(chat(*history, assistant(call(long_id(1))), result()))
+    assert sent["messages"][1] == assistant(call("call_0", extra_content=google("first")))
 
 
 async def test_when_a_script_runs_twice_the_newest_records_win_on_every_worker():
@@ -180,45 +285,36 @@ async def test_hosts_can_be_declared_one_origin_even_after_the_record_was_made()
         assert await found(rig, [user()], call()) == expected
 
 
+def edit_history(rng, history):
+    move = rng.random()
+    if move < 0.1:  # rewind
+        del history[1 + 2 * rng.randrange(len(history) // 2 + 1) :]
+    elif move < 0.2:  # slide a window
+        del history[1:3]
+    elif move < 0.3 and len(history) > 2:  # clear a result
+        history[2] = result("[cleared]")
+    elif move < 0.4:  # compact
+        history[:-2] = [user(f"Summary {move}")] if len(history) > 2 else history[:-2]
+
+
 @pytest.mark.parametrize("seed", range(12))
-async def test_interleaved_conversations_never_get_each_others_values(seed):
-    """The model here is the matching table itself: a value belongs to a tenant, what came before, and its calls."""
+async def test_interleaved_conversations_that_keep_their_ids_get_exactly_their_own_values(seed):
     rng, store = random.Random(seed), MemoryStore()
     workers = [Rig(store=store), Rig(store=store), Rig(store=store, cache_bytes=30_000)]
-    tenants = [rng.choice("abc") for _ in range(10)]
-    histories = [[user(rng.choice(["go", "start"]))] for _ in tenants]
-    by_content, by_id, restored = {}, {}, 0
-
-    def content(tenant, messages):
-        parts = [[c["function"] for c in m["tool_calls"]] if "tool_calls" in m else m["content"] for m in messages]
-        return json.dumps([tenant, parts])
-
+    histories, issued, checked = [[user(rng.choice(["go", "start"]) * 50)] for _ in range(10)], {}, 0
     for number in range(150):
-        at = rng.randrange(len(tenants))
-        tenant, history, move = tenants[at], histories[at], rng.random()
-        if move < 0.15:  # rewind
-            del history[1 + 2 * rng.randrange(len(history) // 2 + 1) :]
-        elif move < 0.25:  # trim
-            del history[1:3]
-        call_id = rng.choice(["call_0", "functions.x:0", "", long_id((seed, number))])
-        turn = assistant(call(call_id, "x", rng.choice(["{}", '{"n":1}']), extra_content=google((seed, number))))
-        sent = await rng.choice(workers).upstream(chat(*history), completion(turn), key=tenant)
-        for position in range(1, len(history), 2):
-            (got,) = sent["messages"][position]["tool_calls"]
-            alike = by_content.get(content(tenant, history[: position + 1]), [])
-            value, was_issued_here = got.get("extra_content"), any(each is history[position] for each, _ in alike)
-            if got["id"] in by_id:
-                assert value == by_id[got["id"]]
-            else:
-                assert value in [issued for _, issued in alike] or (value is None and not was_issued_here)
-            restored += "extra_content" in got
-        assert stripped(sent) == chat(*history)
-        history.append(stripped(turn))
-        by_content.setdefault(content(tenant, history), []).append((history[-1], google((seed, number))))
-        if len(call_id) > 20:
-            by_id[call_id] = google((seed, number))
-        history.append(result(rng.choice(["ok", "done"])))
-    assert restored > 100
+        history, rig = rng.choice(histories), rng.choice(workers)
+        edit_history(rng, history)
+        call_id = rng.choice(["call_0", "functions.x:0", "", "call_723181", long_id((seed, number))])
+        made = call(call_id, "x", rng.choice(["{}", '{"n":1}']), extra_content=google((seed, number)))
+        (shown,) = (await rig.shown(chat(*history), completion(assistant(made))))["tool_calls"]
+        for ours, theirs in zip(history[1::2], json.loads(rig.sent[-1])["messages"][1::2], strict=True):
+            (echo,), (got,) = ours["tool_calls"], theirs["tool_calls"]
+            assert got == issued[echo["id"]] | {"function": echo["function"]}
+            checked += 1
+        issued[shown["id"]] = made
+        history += [assistant(call(shown["id"], rng.choice("xX"), rng.choice(["{}", '{"default":1}']))), result()]
+    assert checked > 200
 
 
 @pytest.mark.parametrize("call_id", ["call_0", long_id(2)])
@@ -229,17 +325,6 @@ async def test_a_turn_that_was_issued_no_field_does_not_get_another_runs(call_id
     await rig.post(chat(system("Bob"), *before), completion(assistant(call(call_id))))
     assert await found(rig, [system("Bob"), *before], call(call_id)) is None
     assert await found(rig, [system("Alice"), *before], call("call_0")) == google(1)
-
-
-async def test_every_random_id_of_eight_characters_survives_a_trim():
-    rig, rng = Rig(), random.Random(0)
-    for call_id in [
-        "hpbhprii",
-        "bigv4223",
-        *("".join(rng.choices("abcdefghijklmnopqrstuvwxyz0123456789", k=8)) for _ in range(60)),
-    ]:
-        await issue(rig, [user()], call_id, call_id)
-        assert await found(rig, [user("trimmed")], call(call_id)) == google(call_id)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -5,11 +5,14 @@ import tracemalloc
 
 import anyio
 import anyio.lowlevel
+import httpx
 import pytest
+from starlette.responses import StreamingResponse
 
 from asgi_toolcall_passthrough import Store
 
 from .support import (
+    Forwarder,
     Rig,
     assistant,
     call,
@@ -79,16 +82,18 @@ async def test_the_cache_stays_within_its_bound_and_keeps_no_request(traced, kin
     assert traced() - before < bound * 1.2
 
 
-async def test_a_long_stream_of_text_is_not_held(traced):
+@pytest.mark.parametrize("is_tapped", [False, True])
+async def test_a_long_stream_of_text_is_not_held(traced, is_tapped):
     (frame,), held = sse(delta(content="some words " * 20)), []
 
-    async def app(scope, receive, send):
-        await send({"type": "http.response.start", "status": 200})
+    async def frames():
         for number in range(10_000):
-            await send({"type": "http.response.body", "body": frame, "more_body": True})
+            yield frame
             if number in (0, 9_999):
                 held.append(traced())
 
+    app = Forwarder(httpx.MockTransport(lambda _: httpx.Response(200, content=frames())))
+    app = app if is_tapped else StreamingResponse(frames())
     await wrap(app)(
         http_scope(), receiver(chat(user(), stream=True)), lambda _: anyio.lowlevel.checkpoint_if_cancelled()
     )

@@ -137,18 +137,22 @@ def misleading_text(rng, history):
 async def test_a_splice_equals_the_same_edit_on_parsed_json_and_no_edit_changes_no_byte(seed):
     rng, rig = random.Random(seed), Rig()
     history = [user(misleading_text(rng, []))]
-    spelled = [spell(rng, history[0])]
+    echoes, spelled = history.copy(), [spell(rng, history[0])]
     for step in range(8):
         if rng.random() < 0.2:  # most requests repeat the last one's bytes, and some do not
-            spelled = [spell(rng, stripped(message)) for message in history]
+            spelled = [spell(rng, message) for message in echoes]
         system = [{"role": "system", "content": misleading_text(rng, history)}] * rng.randrange(2)
         others = {"model": "m", "user": rng.choice([None, {"messages": stripped(history)}])}
         text = spell(rng, others | {"messages": ["@"]}).replace('"\\u0040"', '"@"')
         body = text.replace('"@"', ",".join([*(spell(rng, each) for each in system), *spelled])).encode()
         fields = {"extra_content": google(step)} if seed % 4 and rng.random() < 0.7 else {}
-        turn = assistant(call(rng.choice(["call_0", long_id(step)]), **fields), content=misleading_text(rng, history))
-        reply = [json.dumps(completion(turn)).encode()]
-        assert await rig.upstream(body, reply) == others | {"messages": system + history}
+        call_id = rng.choice([f"call_{step}" if fields else long_id(step), long_id(step)])
+        turn = assistant(call(call_id, **fields), content=misleading_text(rng, history))
+        shown = await rig.shown(body, [json.dumps(completion(turn)).encode()])
+        assert json.loads(rig.sent[-1]) == others | {"messages": system + history}
         assert history != stripped(history) or rig.sent == [body]
-        history += [turn, result(misleading_text(rng, history))]
-        spelled += [spell(rng, stripped(message)) for message in history[-2:]]
+        shown_id = shown["tool_calls"][0]["id"]
+        text = misleading_text(rng, history) + shown_id
+        history += [turn, result(text, call_id)]
+        echoes += [stripped(shown), result(text, shown_id)]
+        spelled += [spell(rng, message) for message in echoes[-2:]]

@@ -1,6 +1,7 @@
 """Real vendor traffic, which is kept outside the repository."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -34,3 +35,12 @@ async def test_a_recorded_request_that_kept_its_fields_leaves_byte_for_byte():
                 intact += rig.counts["intact"]
     assert intact > 50
     assert {"openrouter", "vercel-gateway"} >= set(replaced)  # where the recorded client echoed only a part
+
+
+def test_clients_that_rewrite_their_history_get_no_wrong_value():
+    habits = ["--habit", "like Claude Code", "--habit", "like gemini-cli", "--habit", "rewinds", "--habit", "appends"]
+    run = subprocess.run(
+        [sys.executable, SHARED / "tools/churn.py", "--each", "4", *habits], capture_output=True, text=True
+    )
+    share, wrong = re.search(r"([\d.]+)% exact, (\d+) wrong", run.stdout).groups()
+    assert (float(share) > 97, wrong, run.stderr) == (True, "0", ""), run.stdout

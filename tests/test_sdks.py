@@ -2,11 +2,12 @@
 
 import pytest
 
+from asgi_toolcall_passthrough import MemoryStore
 from asgi_toolcall_passthrough.testing import FakeVendor, Verdict
 
 from .proxies import APIS, Translator, chat_gateway, example
 from .sdk_loops import API_ERRORS, LOOPS, chat_loop, responses_loop
-from .support import Forwarder, http_for, stripped, wrap
+from .support import TAG, Forwarder, http_for, stripped, wrap
 
 
 def assert_cured(servers, vendor, bare, loop, wrapped=None):
@@ -47,6 +48,25 @@ def test_any_sdk_finishes_over_any_vendor_through_a_translator(servers, vendor_a
     vendor = FakeVendor(field, steps=3, parallel=2)
     translator = Translator(client_api, vendor_api, http_for(vendor))
     assert_cured(servers, vendor, translator, lambda url: LOOPS[client_api](url, streamed))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("is_emptied", [False, True])
+@pytest.mark.parametrize("api", LOOPS)
+def test_each_sdk_finishes_on_tagged_ids_and_the_vendor_sees_no_tag(servers, api, is_emptied, streamed):
+    vendor = FakeVendor(steps=3, parallel=2, ids="empty" if api == "gemini" else "positional", accepts_dummies=True)
+    proxy, store = Forwarder(vendor, on_request=stripped), MemoryStore()
+
+    async def app(scope, receive, send):
+        if is_emptied and len(proxy.received) == 2:
+            store.purge()
+        await wrap(proxy, store=store)(scope, receive, send)
+
+    servers[0].app = app
+    assert LOOPS[api](servers[0].url, streamed).startswith("It is sunny")
+    assert len(set(TAG.findall(proxy.received[-1].decode()))) == 6
+    assert not any(TAG.search(each.body.decode()) for each in vendor.requests)
+    assert vendor.verdicts.count(Verdict.KEPT) == 3 or is_emptied
 
 
 def test_a_proxy_that_keeps_the_history_itself_is_repaired(servers):

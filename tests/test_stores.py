@@ -218,11 +218,36 @@ async def test_a_request_makes_one_batched_read_at_most(proxy, habit, ids):
         assert len(store.reads) <= 1 + (proxy == "translates")
 
 
-async def test_a_vendor_with_no_fields_costs_no_write_and_no_key_is_asked_for_twice():
+async def test_a_vendor_with_no_fields_costs_no_write_and_its_reads_do_not_grow_with_the_history():
     store = Counting()
-    assert await Conversation(http_for(wrap(Forwarder(FakeVendor(None, steps=9)), store=store))).run()
-    asked = [key for keys in store.reads[1:] for key in keys]
-    assert (store.entries, len(asked)) == (0, len(set(asked)))
+    assert await Conversation(http_for(wrap(Forwarder(FakeVendor(None, steps=15)), store=store))).run()
+    assert (store.entries, len(store.reads), len(store.reads[-1])) == (0, 16, len(store.reads[2]))
+
+
+@pytest.mark.parametrize("habit", ["drops", "renames"])
+@pytest.mark.parametrize("ids", ["long", "positional"])
+async def test_a_cold_worker_needs_one_read_for_a_window_of_a_long_history(ids, habit):
+    store, vendor = Counting(), FakeVendor(steps=99, ids=ids)
+    conversation = Conversation(http_for(wrap(Forwarder(vendor), store=store)), habit=habit)
+    for _ in range(30):
+        assert await conversation.step()
+    del conversation.history[1:21]
+    conversation.http, store.reads = http_for(wrap(Forwarder(vendor), store=store)), []
+    assert await conversation.step()
+    assert (vendor.verdicts, len(store.reads)) == ([Verdict.KEPT] * 20, 1)
+
+
+@pytest.mark.parametrize("url", ["sqlite", "redis"], indirect=True)
+async def test_a_wide_reply_is_stored_once_also_after_the_client_has_renamed_its_calls(url):
+    def turn(prefix, **fields):
+        return assistant(*(call(long_id((prefix, n)), arguments=str(n)) for n in range(500)), **fields)
+
+    store, thought = open_store(url), "thought " * 100_000
+    await Rig(store=store).post(chat(user()), completion(turn("issued", reasoning_content=thought)))
+    for opening in (user(), user("a summary")):
+        sent = await Rig(store=store).upstream(chat(opening, turn("renamed"), result()))
+        assert sent["messages"][1]["reasoning_content"] == thought
+    assert bytes_held(store, url) < 1.7 * len(thought)
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])

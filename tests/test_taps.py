@@ -18,6 +18,7 @@ from asgi_toolcall_passthrough.testing import Conversation, FakeVendor, Verdict,
 
 from .support import (
     CHAT,
+    TAG,
     Forwarder,
     Rig,
     assistant,
@@ -169,6 +170,44 @@ async def test_each_client_is_tapped_once_and_can_recover(site, client, streamed
     assert await conversation.run()
     assert site.vendor.verdicts == [Verdict.DUMMY, Verdict.KEPT, Verdict.KEPT]
     assert sum(event.kind == "recorded" for event in events) == 3
+
+
+@pytest.mark.parametrize("coding", ["", "gzip", "br"])
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("client", CALLERS)
+async def test_each_client_hands_the_proxy_tagged_ids(site, client, streamed, coding):
+    site.coding, site.vendor.ids = coding, "positional"
+    conversation = Conversation(http_for(wrap(lossy_proxy(site.url, CALLERS[client]))), stream=streamed)
+    assert await conversation.run()
+    assert len(set(TAG.findall(json.dumps(conversation.history)))) == 3
+    assert (site.vendor.verdicts, TAG.search(site.vendor.requests[-1].body.decode())) == ([Verdict.KEPT] * 3, None)
+
+
+async def forward_httpx(url, body):
+    async with httpx.AsyncClient(verify=False) as client, client.stream("POST", url, content=body) as response:
+        return response.headers.raw, await joined(response.aiter_raw())
+
+
+async def forward_aiohttp(url, body):
+    async with aiohttp.ClientSession(auto_decompress=False) as session, session.post(url, data=body) as response:
+        assert [name.decode().lower() for name, _ in response.raw_headers] == [
+            name.lower() for name in response.headers
+        ]
+        return response.raw_headers, await response.read()
+
+
+@pytest.mark.parametrize("coding", ["", "gzip"])
+@pytest.mark.parametrize("forward", [forward_httpx, forward_aiohttp])
+async def test_a_proxy_that_forwards_raw_bytes_and_headers_forwards_true_ones(site, forward, coding):
+    async def proxy(scope, receive, send):
+        headers, body = await forward(site.url + CHAT, await body_of(receive))
+        assert dict(headers).get(b"content-length") in (None, b"%d" % len(body))
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    site.coding, site.vendor.ids = coding, "positional"
+    response = await http_for(wrap(proxy)).post(CHAT, json=chat(user()))
+    assert TAG.search(response.json()["choices"][0]["message"]["tool_calls"][0]["id"])
 
 
 @pytest.mark.parametrize("client", CALLERS)

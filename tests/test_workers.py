@@ -5,57 +5,116 @@ import random
 
 import pytest
 
-from asgi_toolcall_passthrough import MemoryStore
+from asgi_toolcall_passthrough import middleware
+from asgi_toolcall_passthrough.ledger.plan import Planner
 
-from .support import Rig, assistant, call, chat, completion, error, google, long_id, result, stripped, user
+from .support import (
+    LaggingStore,
+    Rig,
+    assistant,
+    call,
+    chat,
+    completion,
+    error,
+    google,
+    long_id,
+    result,
+    stripped,
+    system,
+    user,
+)
 
 pytestmark = pytest.mark.anyio
 PADDING = " and so on" * 20  # a history must have some length before a worker keeps it
 
 
-def respelled(request):
+def without_ids(request):
+    for message in request["messages"]:
+        for each in message.get("tool_calls", ()):
+            each["id"] = ""
     return request
 
 
-PROXIES = {"transparent": None, "respells": respelled, "drops": stripped}
+PROXIES = {"transparent": None, "respells": lambda request: request, "drops": stripped, "sends no ids": without_ids}
 
 
 def a_turn(rng, name):
     if rng.random() < 0.25:
         return assistant(content=rng.choice(["Done.", f"Answer {name}."]), reasoning_content=f"Thought {name}.")
-    call_id = rng.choice([long_id(name), long_id(name), "call_0"])
-    return assistant(call(call_id, arguments=json.dumps({"n": rng.randrange(2)}), extra_content=google(name)))
+    fields = {"extra_content": google(name)} if rng.random() < 0.9 else {}
+    return assistant(
+        call(rng.choice([long_id(name), "call_0"]), arguments=json.dumps({"n": rng.randrange(2)}), **fields)
+    )
+
+
+def an_echo(rng, shown, name):
+    echo = shown if rng.random() < 0.15 else stripped(shown)
+    for each in echo.get("tool_calls", ()):
+        each["id"] = rng.choice([each["id"], each["id"], "call_0", long_id(("invented", name))])
+    return echo
 
 
 def edit(rng, history):
     move = rng.random()
     if move < 0.08:  # rewind
-        del history[1 + 2 * rng.randrange(len(history) // 2 + 1) :]
-    elif move < 0.16:  # slide a window
-        del history[1:3]
-    elif move < 0.22 and len(history) > 2:  # clear a result
-        history[2] = history[2] | {"content": "[cleared]"}
+        del history[2 + 2 * rng.randrange(len(history) // 2) :]
+    elif move < 0.14:  # slide a window
+        del history[2:4]
+    elif move < 0.2 and len(history) > 3:  # clear a result
+        history[3] = history[3] | {"content": "[cleared]"}
+    elif move < 0.3:
+        history[0] = system(rng.choice(["It is 10:01.", "It is 10:02.", "Be brief."]))
 
 
 @pytest.mark.parametrize("proxy", PROXIES)
-@pytest.mark.parametrize("seed", range(8))
-async def test_warm_cold_and_uncached_workers_send_the_same_bytes(seed, proxy):
-    rng, store, restored = random.Random(seed), MemoryStore(), 0
+@pytest.mark.parametrize("seed", range(12))
+async def test_warm_cold_and_unaided_workers_send_the_same_bytes(seed, proxy, monkeypatch):
+    rng, store, restored = random.Random(seed), LaggingStore(), 0
 
     def worker(**options):
         return Rig(on_request=PROXIES[proxy], store=store, **options)
 
-    warm, uncached = [worker(), worker()], worker(cache_bytes=1)
-    histories = [[user(f"Task {number}{PADDING}")] for number in range(3)]
-    for step in range(45):
+    warm = [worker(), worker()]
+    with monkeypatch.context() as patch:
+        patch.setattr(middleware, "IncrementalPlanner", lambda cache: Planner())
+        unaided = worker(cache_bytes=1)
+    histories = [[system("Be brief."), user(f"Task {number // 2}{PADDING}")] for number in range(4)]
+    for step in range(60):
         history, turn = rng.choice(histories), a_turn(rng, (seed, step))
         edit(rng, history)
         cold, chosen = worker(), rng.choice(warm)
-        for other in (cold, uncached):
+        store.held = []  # so that all three find the store in the same state
+        for other in (cold, unaided):
             await other.post(chat(*history), error("busy", 503))
-        await chosen.post(chat(*history), completion(turn))
-        assert chosen.sent == cold.sent == uncached.sent
+        store.held = None
+        shown = await chosen.shown(chat(*history), completion(turn))
+        assert chosen.sent == cold.sent == unaided.sent
         restored += chosen.counts["restored"]
-        echo = turn if rng.random() < 0.2 else stripped(turn)
-        history += [echo, result("ok" + PADDING) if "tool_calls" in turn else user("Go on" + PADDING)]
+        history += [an_echo(rng, shown, (seed, step)), result(PADDING) if "tool_calls" in turn else user(PADDING)]
     assert restored > 30
+
+
+@pytest.mark.parametrize("call_id", [long_id(1), "call_0"])
+@pytest.mark.parametrize("refuses", [False, True], ids=["a miss", "a placeholder"])
+async def test_what_a_worker_remembers_hides_no_record_that_has_come_since(refuses, call_id):
+    def vendor(request):
+        is_signed = "extra_content" in request["messages"][1]["tool_calls"][0]
+        return error("Function call is missing a thought_signature") if refuses and not is_signed else {}
+
+    store, turn = LaggingStore(), assistant(call(call_id, extra_content=google(1)))
+    store.held, reader = [], Rig(store=store)
+    await Rig(store=store).post(chat(user(PADDING)), completion(turn))
+    history = [user(PADDING), stripped(turn), result(PADDING)]
+    for number in range(4):
+        if number == 3:
+            store.catch_up()
+        assert ((await reader.upstream(chat(*history), vendor))["messages"][1] == turn) == (number == 3)
+        history += [assistant(content=f"Step {number}."), user(PADDING)]
+
+
+async def test_a_signature_that_the_client_starts_to_echo_is_carried_by_a_warm_worker():
+    rig = Rig(on_request=stripped)
+    late = [assistant(call("call_1", arguments="{}", extra_content=google(2))), result(PADDING)]
+    request = chat(user(PADDING), assistant(call("call_0", extra_content=google(1))), result(PADDING), *late)
+    await rig.post(chat(*stripped(request["messages"][:3]), *late))
+    assert await rig.upstream(request) == request
