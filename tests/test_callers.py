@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from types import SimpleNamespace
 
 import httpx
@@ -10,7 +11,7 @@ from starlette.authentication import SimpleUser
 
 from asgi_toolcall_passthrough import Tool
 
-from .support import CHAT, Forwarder, assistant, call, chat, completion, long_id, result, user, wrap
+from .support import CHAT, Forwarder, assistant, call, chat, completion, long_id, result, stripped, system, user, wrap
 
 pytestmark = pytest.mark.anyio
 ASK, ANSWER = user("My payslip?"), assistant(content="Here it is.")
@@ -19,10 +20,10 @@ ASK, ANSWER = user("My payslip?"), assistant(content="Here it is.")
 class Payroll:
     """Its tool gives a new number on each run, and its model's reasoning repeats what it has read."""
 
-    def __init__(self, then=ANSWER):
+    def __init__(self, then=ANSWER, on_reply=None, **options):
         numbers, self._ids, self._then = itertools.count(1), itertools.count(), then
         tool = Tool("payslip", "", {"type": "object"}, lambda: f"SLIP-{next(numbers)}")
-        self._app = wrap(Forwarder(httpx.MockTransport(self._model)), tools=[tool])
+        self._app = wrap(Forwarder(httpx.MockTransport(self._model), on_reply=on_reply), tools=[tool], **options)
 
     def _model(self, request):
         self.sent = request.content.decode()
@@ -49,6 +50,7 @@ class Payroll:
 CALLERS = {
     "cookie": lambda name: {"headers": {"Cookie": f"theme=dark; session={name}"}},
     "token": lambda name: {"headers": {"X-Session-Token": name}},
+    "a key within one tenant": lambda name: {"headers": {"x-api-key": name}},
     "user header": lambda name: {"headers": {"x-openwebui-user-email": name}},
     "user": lambda name: {"user": name},
     "safety_identifier": lambda name: {"safety_identifier": name},
@@ -60,7 +62,7 @@ CALLERS = {
 
 @pytest.mark.parametrize("caller", CALLERS.values(), ids=CALLERS)
 async def test_each_of_many_callers_gets_their_own_result(caller):
-    payroll, names = Payroll(), [f"person{n}" for n in range(12)]
+    payroll, names = Payroll(tenant=lambda _: "team"), [f"person{n}" for n in range(12)]
     for name in names:
         await payroll.ask(ASK, **caller(name))
     assert [await payroll.results_for(**caller(name)) for name in names] == [[f"SLIP-{n}"] for n in range(1, 13)]
@@ -84,3 +86,15 @@ async def test_a_long_id_of_the_turns_own_needs_no_caller():
     turn = await payroll.ask(ASK, headers={"cookie": "session=old"})
     await payroll.ask(ASK, turn, result(), headers={"cookie": "session=renewed"})
     assert "SLIP-1" in payroll.sent
+
+
+async def test_an_id_that_the_proxy_makes_from_the_call_is_no_proof():
+    def with_hashed_id(body):
+        return body.replace(b"call_theirs", long_id("a hash").encode())
+
+    payroll = Payroll(assistant(call("call_theirs", "print")), with_hashed_id, tag_ids=False)
+    names = [f"person{n}" for n in range(12)]
+    turns = [await payroll.ask(system(name), ASK, user=name) for name in names]
+    for number, name in enumerate([*names, "a stranger"], 1):
+        await payroll.ask(system(name), ASK, stripped(turns[0]), result(), user=name)
+        assert set(re.findall(r"SLIP-\d+", payroll.sent)) == ({f"SLIP-{number}"} if name in names else set())

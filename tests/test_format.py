@@ -17,7 +17,7 @@ from .blocks import (
     thinking,
     tool_use,
 )
-from .stored_kinds import SCENARIOS
+from .stored_kinds import SCENARIOS, Rounds, gateway
 from .support import (
     CHAT,
     GEMINI,
@@ -34,6 +34,7 @@ from .support import (
     result,
     sig,
     stripped,
+    system,
     user,
 )
 
@@ -84,6 +85,12 @@ async def test_format_1_turns_of_every_api_are_restored(tmp_path, case):
 @pytest.mark.parametrize("name", SCENARIOS)
 async def test_every_kind_of_stored_record_is_used(tmp_path, name, dump):
     await SCENARIOS[name].check(opened(tmp_path, dump))
+
+
+async def test_a_format_1_result_does_not_go_to_a_chat_under_another_system_prompt(tmp_path):
+    request = chat(system("Bob"), Rounds.ask, Rounds.answer, user("Sure?"), tools=Rounds.tools)
+    sent = await gateway(opened(tmp_path, "format_1_kinds.sql")).upstream(request, completion(Rounds.answer))
+    assert ["unavailable" in each["content"] for each in sent["messages"] if each["role"] == "tool"] == [True]
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -179,6 +179,15 @@ async def test_a_long_id_that_the_client_gave_finds_the_turn_later_on_a_cold_wor
     assert await found(Rig(store=store), [user("a summary")], call(long_id("own"), arguments="{}")) == google(1)
 
 
+async def test_a_long_id_that_the_client_gave_counts_for_more_than_the_place_where_its_turn_now_stands():
+    rig = Rig()
+    first = [assistant(call(long_id("first"))), result()]
+    await issue(rig, [user()], "call_0", 1)
+    await issue(rig, [user(), *first], "call_0", 2)
+    for before in ([user(), *first], [user()]):
+        assert await found(rig, before, call(long_id("second"))) == google(2)
+
+
 async def test_an_id_that_the_client_makes_from_the_call_gives_no_conversation_anothers_value():
     rig, hashed = Rig(), call(long_id("weather in Paris"))
     for name in ("one", "two"):

@@ -37,6 +37,7 @@ from .support import (
     long_id,
     result,
     sig,
+    sse,
     stream,
     stripped,
     user,
@@ -151,6 +152,17 @@ async def test_an_id_has_one_tag_in_whichever_deltas_it_comes(first):
     await rig.post(chat(user(), stream=True), frames)
     ids = [c["id"] for e in events_of(seen[0]) for c in e["choices"][0]["delta"].get("tool_calls", ()) if "id" in c]
     assert (len(ids), {TAG.sub("+", each) for each in ids}, len(set(ids))) == (1 + len(first), {"call_0+"}, 1)
+
+
+async def test_an_id_that_comes_after_an_empty_one_is_not_lost():
+    item = item_call(1)
+    events = [
+        {"type": "response.output_item.added", "output_index": 0, "item": item | {"call_id": ""}},
+        {"type": "response.output_item.done", "output_index": 0, "item": item},
+    ]
+    rig = Rig()
+    done = events_of((await rig.post(responses(), sse(*events), path=RESPONSES)).content)[-1]["item"]
+    assert await rig.upstream(responses(done), path=RESPONSES) == responses(item)
 
 
 @pytest.mark.parametrize("size", [1, 7, 10_000])

@@ -3,9 +3,10 @@
 import json
 import random
 
+import anyio
 import pytest
 
-from asgi_toolcall_passthrough import middleware
+from asgi_toolcall_passthrough import MemoryStore, middleware
 from asgi_toolcall_passthrough.ledger.plan import Planner
 
 from .support import (
@@ -118,3 +119,22 @@ async def test_a_signature_that_the_client_starts_to_echo_is_carried_by_a_warm_w
     request = chat(user(PADDING), assistant(call("call_0", extra_content=google(1))), result(PADDING), *late)
     await rig.post(chat(*stripped(request["messages"][:3]), *late))
     assert await rig.upstream(request) == request
+
+
+async def test_a_turn_that_was_missed_while_the_store_failed_is_looked_up_again():
+    class Failing(MemoryStore):
+        is_down = False
+
+        def read_nowait(self, keys):
+            if self.is_down:
+                raise OSError
+            return self.read(keys)
+
+    store, turn = Failing(), assistant(call(extra_content=google(1)))
+    await Rig(store=store).post(chat(user(PADDING)), completion(turn))
+    rig, history = Rig(store=store), [user(PADDING), stripped(turn), result(PADDING)]
+    for store.is_down in (True, False):
+        sent = await rig.upstream(chat(*history, model="gemini-under-another-name"))
+        history += [assistant(content="So."), user(PADDING)]
+        await anyio.sleep(1.1 * store.is_down)
+    assert sent["messages"][1] == turn

@@ -77,7 +77,7 @@ class Dialect(ABC):
     """What only this API's vendors say. `refusals.py` has what any gateway may pass on."""
     no_id: ClassVar[Any] = ""
     """What stands in the place of the id of a call that has none."""
-    user_marker: ClassVar[bytes] = b'"user"'
+    user_entry_bytes: ClassVar[bytes] = b'"user"'
     """Bytes that every user message holds."""
     cache_marker: ClassVar[bytes] = b'"cache_control"'
     """Bytes that clients put on their last entries, and move on with each request."""

@@ -9,7 +9,7 @@ from ..wire.framing import Framing
 from ..wire.sse import EventStream
 from ..wire.values import splice_at
 from .base import Dialect
-from .ids import IdTagger
+from .ids import IdTagger, without_tag
 from .turns import Call, Turn
 
 _BATCH_BYTES = 32 * 1024
@@ -116,6 +116,8 @@ class ReplyReader(FrameEditor):
                 call, issued = (place.choice, place.position), place.id if isinstance(place.id, str) else ""
                 if call not in self._ids:
                     self._ids[call] = tagger.id_for(place.choice, issued, place.name, assembler.has_fields)
+                elif issued and not without_tag(self._ids[call]):  # the vendor's id comes after an empty one
+                    self._ids[call] = issued + self._ids[call]
                 if self._ids[call] != issued:
                     edits[place.path], self._is_tagged = self._ids[call], True
             if edits:

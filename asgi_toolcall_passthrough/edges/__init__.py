@@ -26,5 +26,8 @@ Terms:
     tag       A random ending that we give to an id, which makes it a long one.
     anchor    The last long id before a turn.
     twins     The same reply to the same input.
+    echo      A turn, or a field, as the client sends it back.
+    stamp     When a record was made. It also names the record.
+    marker    A stored note that a tenant has records for a model.
     remedy    What a vendor takes in place of fields that it has refused.
 """

@@ -46,13 +46,17 @@ def _bare(credential: bytes) -> bytes:
 
 def name_caller(scope: Scope, end_user: Any, tenant: bytes) -> bytes:
     """A digest of all that tells one person from another. `end_user` is whom the body names."""
-    headers = set()
+    headers = {(b"credential", _bare(each)) for each in _credentials(scope)}  # `tenant` may have joined several
     for spelled, value in scope.get("headers", ()):
         name = spelled.lower()
         if name == b"cookie":
             headers |= {(name, cookie.strip()) for cookie in value.split(b";")}
-        elif any(word in name for word in _PERSONAL_WORDS) and not name.endswith(b"user-agent"):
-            headers.add((name, _bare(value)))
+        elif (
+            name not in _CREDENTIAL_HEADERS
+            and any(word in name for word in _PERSONAL_WORDS)
+            and not name.endswith(b"user-agent")
+        ):
+            headers.add((name, value))
     signs = msgpack.encode([encode_sorted(end_user), _describe_user(scope.get("user")), sorted(headers)])
     return blake2b(signs, digest_size=16, key=tenant, person=b"caller").digest()
 

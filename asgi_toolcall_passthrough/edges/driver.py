@@ -39,7 +39,7 @@ class ModelCall:
     async def prepare(self) -> None:
         context, restorer, worker = self.context, self._restorer, self.context.worker
         try:
-            plan = await worker.planner.plan(restorer, self._decide, self._has_records)
+            plan = await worker.planner.plan(restorer, self._decide, self._may_have_records)
             plan = plan.without_gaps(restorer, context.our_thinking)
             self._attempts = Attempts(restorer, plan, recover=worker.recover, observe=worker.observe)
         except Exception as error:
@@ -60,6 +60,9 @@ class ModelCall:
 
     def _has_records(self) -> bool:
         return self.context.records.has_marker(self._restorer.kind)
+
+    def _may_have_records(self) -> bool:
+        return self._has_records() or self.context.records.has_missed_a_read
 
     def wants_error(self, status: int) -> bool:
         return bool(self._attempts and self._attempts.wants_error(status))

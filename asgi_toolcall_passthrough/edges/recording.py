@@ -1,4 +1,4 @@
-"""Record a reply as it passes, without ever failing it."""
+"""Record a reply as it passes, and at edge 3 hand on its edited bytes. A fault of ours never fails it."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 

@@ -13,8 +13,8 @@ from ..dialects.turns import Field, Turn
 from ..edges.context import RequestContext
 from ..ledger.fields import chain_marks
 from ..ledger.history import History
-from ..ledger.keys import Conversation, Key, reply_id_key
-from ..ledger.matching import Evidence, Match, Matcher, ids_to_file
+from ..ledger.keys import Conversation, Key, Lookup, reply_id_key
+from ..ledger.matching import Evidence, Found, Match, Matcher, ids_to_file, is_enough
 from ..ledger.origins import Origin
 from ..ledger.records import Kind, Record
 from ..wire.values import UNREADABLE, Object, encode, parse
@@ -50,6 +50,8 @@ class HiddenRounds:
         self.has_put_back = False
         self._records, self._history, self._api, self._caller = context.records, history, api, caller
         self._conversation = Conversation(history, history.long_ids, caller)
+        self._proven: set[int] = set()
+        """The stamps of the records that a long id shows to be this conversation's, whoever the caller is."""
 
     async def remember(
         self, shown: list[Object], hidden: list[Object], last: list[Object], pending: list[Object], ids: Any
@@ -103,18 +105,31 @@ class HiddenRounds:
         conversation, positions = self._conversation, range(len(self._history.turns))
         lookups, found = await self._records.look_up(conversation, positions, Kind.ROUNDS, trusts_cache=True)
         matches = Matcher(conversation, found, Kind.ROUNDS, self._is_callers).match(lookups)
+        self._proven = {
+            match.record.stamp
+            for lookup, match in zip(lookups, matches, strict=True)
+            if match.evidence is Evidence.OWN_ID and match.record and self._id_proves(lookup, found, match.record)
+        }
         sure = [match if self._may_show_results(match) else Match() for match in matches]
         await self._records.add_keys(ids_to_file(conversation, lookups, found, sure))
         return matches
+
+    def _id_proves(self, lookup: Lookup, found: Found, record: Record) -> bool:
+        """The vendor's own id does. A proxy may make its ids from the call, so with those the input must agree too."""
+        is_vendors = is_enough(found[lookup.by_id[0]], self._conversation, lookup.position, Kind.ROUNDS)
+        return is_vendors or record.input == self._conversation.input(lookup.position)
 
     def _is_callers(self, record: Record) -> bool:
         return record.caller == self._caller
 
     def _may_show_results(self, match: Match) -> bool:
         """A tool's result depends on who asked and when, so twins' results are not interchangeable."""
-        if match.record is None or match.evidence is Evidence.OWN_ID:
-            return match.record is not None
-        return not match.has_twins and (self._is_callers(match.record) or match.evidence is Evidence.FORMAT_1)
+        record, evidence = match.record, match.evidence
+        if record is None or match.has_twins:
+            return False
+        if not record.caller:  # format 1
+            return evidence is not Evidence.FORMAT_1_LOOSE
+        return self._is_callers(record) or record.stamp in self._proven
 
     def _hid_something(self, match: Match) -> bool:
         if match.record is None or match.record.dialect != self._history.dialect.name:

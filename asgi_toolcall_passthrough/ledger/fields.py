@@ -7,10 +7,11 @@ from xxhash import xxh3_128_digest
 
 from ..dialects.base import Dialect
 from ..dialects.field_values import Echo, judge, tokens
+from ..dialects.ids import long_id
 from ..dialects.turns import Field, Turn, pair_calls
 from ..events import EventKind
 from ..wire.values import encode
-from .records import Record
+from .records import Record, call_positions
 
 
 def issued_for(turn: Turn, record: Record, dialect: Dialect, *, leads: bool = True) -> list[Field]:
@@ -20,7 +21,9 @@ def issued_for(turn: Turn, record: Record, dialect: Dialect, *, leads: bool = Tr
         fields = filter(None, map(dialect.adopt, fields))
     if record.calls == turn.calls:
         return list(fields)
-    pairs = pair_calls(record.calls, turn.calls)
+    positions = call_positions(record)
+    by_id = {positions.get(long_id(call.id, call.name), -1): position for position, call in enumerate(turn.calls)}
+    pairs = pair_calls(record.calls, turn.calls) if -1 in by_id else by_id
     return [
         field if field.call is None else replace(field, call=pairs[field.call])
         for field in fields

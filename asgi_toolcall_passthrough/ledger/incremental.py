@@ -5,7 +5,7 @@ a hash of the bytes that it covered, and the `Plan` for those turns.
 
 What this module may not change: the bytes that are sent. They must be those that `Planner` gives, which
 `tests/test_workers.py` checks. So nothing in the cache is changed once it is there, and a decision that a later
-record could alter is made again on each request.
+record could alter is made again on each request, unless the model has left the tenant no record at all.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -44,6 +44,8 @@ class _KeptPlan(Struct, frozen=True, eq=False):
     contextual: list[int]
     """The turns that are not known by an id of their own, so that another system prompt can change their match."""
     size: int
+    may_change: bool = False
+    """There was reason to think that its open turns can have records."""
 
 
 class _Checkpoint(Struct, frozen=True, eq=False):
@@ -51,7 +53,7 @@ class _Checkpoint(Struct, frozen=True, eq=False):
 
     reader: HistoryReader
     lead_in: int
-    """How many of their bytes come before the first user marker."""
+    """How many of their bytes come before the first `user_entry_bytes`."""
     length: int
     digest: bytes
     continues: str
@@ -66,20 +68,22 @@ class _Checkpoint(Struct, frozen=True, eq=False):
 class _Bytes:
     """A body, as the cache sees it.
 
-    A checkpoint's key is a hash of the bytes from the first user marker on, which is after a system prompt that may
+    A checkpoint's key is a hash of the bytes from the first user entry on, which is after a system prompt that may
     change. It takes as many as the largest power of two that the checkpoint covers, so a request has few keys to try.
     """
 
     def __init__(self, dialect: Dialect, document: Document, tenant: bytes) -> None:
         text = document.text
         self._text, self._owner, self.seed = memoryview(text), (tenant, dialect.name), seed_for(tenant)
-        self.marker = max(0, text.find(dialect.user_marker, max(0, text.find(b'"%s"' % dialect.history_key.encode()))))
+        self.user_start = max(
+            0, text.find(dialect.user_entry_bytes, max(0, text.find(b'"%s"' % dialect.history_key.encode())))
+        )
 
     def powers(self) -> range:
-        return range((len(self._text) - self.marker).bit_length() - 1, _SMALLEST_POWER - 1, -1)
+        return range((len(self._text) - self.user_start).bit_length() - 1, _SMALLEST_POWER - 1, -1)
 
     def key(self, power: int) -> object:
-        return self._owner, xxh3_64_intdigest(self._text[self.marker : self.marker + (1 << power)])
+        return self._owner, xxh3_64_intdigest(self._text[self.user_start : self.user_start + (1 << power)])
 
     def digest(self, start: int, length: int) -> bytes:
         return xxh3_128_digest(self._text[start : start + length], self.seed)
@@ -118,7 +122,7 @@ class IncrementalPlanner(Planner):
         def may_have_changed() -> bool:
             # Without this test, a vendor that issues no state would have all of its turns looked up on every request.
             is_echoed = restorer.is_upstream and (history.has_fields or restorer.may_carry)
-            return bool(kept.plan.last_stamp) or is_echoed or has_records()
+            return kept.may_change or bool(kept.plan.last_stamp) or is_echoed or has_records()
 
         is_checked = may_have_changed()
         again = _turns_to_check(kept, history) if is_checked else []
@@ -141,7 +145,7 @@ class IncrementalPlanner(Planner):
         if history.checkpoint is None:
             return kept.plan.extended(restorer, new)
         shared = len(history.checkpoint.reader.turns) - len(kept.plan.decisions)
-        kept = _extended(kept, restorer, new[:shared])
+        kept = _extended(kept, restorer, new[:shared], may_change=may_have_changed())
         self._keep(history, history.checkpoint, {**history.checkpoint.plans, restorer.kind: kept})
         return kept.plan.extended(restorer, new[shared:]) if new[shared:] else kept.plan
 
@@ -169,7 +173,7 @@ class IncrementalPlanner(Planner):
 
 def _resume(dialect: Dialect, document: Document, body: _Bytes, checkpoint: _Checkpoint) -> _ResumableHistory | None:
     """Read only around the checkpoint's bytes. None if this request does not start with them."""
-    start = body.marker - checkpoint.lead_in
+    start = body.user_start - checkpoint.lead_in
     if start < 0 or body.digest(start, checkpoint.length) != checkpoint.digest:
         return None
     before, after = document.around(start, start + checkpoint.length) or (None, [])
@@ -201,7 +205,7 @@ def _finish(
         shared -= 1
     reader.take(dialect, raws, entries[:shared], spans)
     if shared and reader.turns and (start := document.base_offset) is not None:
-        length, lead_in = spans[shared - 1][1], body.marker - start
+        length, lead_in = spans[shared - 1][1], body.user_start - start
         if length - lead_in >= 1 << _SMALLEST_POWER:
             continues, plans = str(document.view.continues), checkpoint.plans if checkpoint else {}
             checkpoint = _Checkpoint(reader, lead_in, length, body.digest(start, length), continues, plans)
@@ -245,7 +249,7 @@ def _are_alike(one: Decision, other: Decision) -> bool:
     )
 
 
-def _extended(kept: _KeptPlan, restorer: Restorer, decisions: Sequence[Decision]) -> _KeptPlan:
+def _extended(kept: _KeptPlan, restorer: Restorer, decisions: Sequence[Decision], *, may_change: bool) -> _KeptPlan:
     plan = kept.plan.extended(restorer, decisions)
     new = list(enumerate(decisions, len(kept.plan.decisions)))
     # A patch stands beside the fields that it was made from.
@@ -254,6 +258,7 @@ def _extended(kept: _KeptPlan, restorer: Restorer, decisions: Sequence[Decision]
     return replace(
         kept,
         plan=plan,
+        may_change=may_change,
         ids=restorer.conversation.ids[: len(plan.decisions)],
         open=kept.open + [position for position, each in new if not each.match.is_final],
         contextual=kept.contextual + [position for position, each in new if each.match.evidence is not Evidence.OWN_ID],

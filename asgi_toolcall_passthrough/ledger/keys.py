@@ -59,7 +59,7 @@ def id_key(long_id: str) -> Key:
 
 
 def id_keys(ids: Sequence[str]) -> list[Key]:
-    """Any one call finds the turn, so two are enough to look for: one from each side of the proxy."""
+    """Any one id finds the turn, so two are enough to look for. The last is the client's, if that differs."""
     return [id_key(ids[0]), id_key(ids[-1])] if len(ids) > 1 else [id_key(each) for each in ids]
 
 

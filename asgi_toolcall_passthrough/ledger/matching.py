@@ -7,11 +7,10 @@ from typing import TypeVar
 from msgspec import Struct
 
 from ..dialects.field_values import tokens
-from ..dialects.ids import tag_in
 from ..dialects.turns import Turn
 from ..stores.base import VALUES_PER_KEY
 from .keys import Anchor, Conversation, Key, Lookup, id_key
-from .records import Kind, Record
+from .records import Kind, Record, call_positions
 
 T = TypeVar("T")
 Found = Mapping[Key, Sequence[Record]]
@@ -27,7 +26,9 @@ class Evidence(Enum):
     ANCHOR = auto()
     GIVEN_ID = auto()
     """A long id that a proxy or a client gave it later."""
-    FORMAT_1 = auto()
+    FORMAT_1_INPUT = auto()
+    FORMAT_1_LOOSE = auto()
+    """A short id, or the conversation under another system prompt."""
 
 
 class Match(Struct, frozen=True, gc=False):
@@ -53,15 +54,23 @@ class _Fit(Struct, gc=False):
 
 
 def named_by_id(records: Iterable[Record], ids: Sequence[str], kind: Kind) -> list[Record]:
-    """Those made with one of these long ids, of this kind or by edge 3. If there is one, no other key counts."""
+    """Those that were made with one of these long ids, of this kind or by edge 3."""
     return [record for record in records if record.kind in (kind, Kind.ISSUED) and _has_id(record, ids)]
 
 
 def _has_id(record: Record, ids: Sequence[str]) -> bool:
-    for call in record.calls:  # noqa: SIM110 - twice as fast as `any`, and it runs for every turn
-        if call.id in ids or tag_in(call.id) in ids:
-            return True
-    return False
+    return bool(record.calls) and (record.calls[0].id == ids[0] or not call_positions(record).keys().isdisjoint(ids))
+
+
+def is_enough(records: Sequence[Record], conversation: Conversation, position: int, kind: Kind) -> bool:
+    """Whether these records, which are under a turn's first long id, make its other keys needless.
+
+    A vendor's long id is random. One that only the client's side has seen may be a proxy's hash of the call.
+    """
+    own = named_by_id(records, conversation.ids[position], kind)
+    return any(record.kind is Kind.ISSUED for record in own) or (
+        kind is not Kind.ROUNDS and any(record.input == conversation.input(position) for record in own)
+    )
 
 
 class Matcher:
@@ -103,13 +112,20 @@ class Matcher:
         ids = self._conversation.ids[lookup.position]
         for key in lookup.by_id:
             if own := named_by_id(self._found[key], ids, self._kind):
-                return [self._by_own_id(lookup.position, [record for record in own if record.kind is self._kind])]
+                fit = self._by_own_id(lookup.position, [record for record in own if record.kind is self._kind])
+                is_used_again = len(own) > 1 and (fit.is_tie or len(self._found[key]) >= VALUES_PER_KEY)
+                if not (is_used_again and lookup.by_input):
+                    return [fit]
 
         fits = [_Fit(Evidence.INPUT, self._preferred(self._under(lookup.by_input)), is_tie=False)]
         if lookup.anchor:
             fits.append(self._by_anchor(lookup.position, lookup.anchor, is_known=anchor_is_known))
-        given = self._under(lookup.by_id)
-        fits.append(_Fit(Evidence.GIVEN_ID, given, not _are_twins(given)))
+        if given := self._under(lookup.by_id):
+            # Some clients make an id from the call's name and arguments, so that it comes again in other conversations.
+            # It shows when the turn has a newer record than the id.
+            has_newer = any(fit.records and fit.records[0].stamp > given[0].stamp for fit in fits)
+            is_full = any(len(self._found[key]) >= VALUES_PER_KEY - 1 for key in lookup.by_id)  # it takes two places
+            fits.insert(len(fits) if has_newer else 0, _Fit(Evidence.GIVEN_ID, given, is_full or not _are_twins(given)))
         return [fit for fit in fits if fit.records] or self._by_format_1_rules(lookup)
 
     def _under(self, keys: Iterable[Key]) -> list[Record]:
@@ -151,8 +167,9 @@ class Matcher:
         fits = []
         for key in lookup.by_format_1_rules:
             if records := self._preferred(self._under([key])):
-                is_full = len(self._found[key]) >= VALUES_PER_KEY and key is not lookup.by_format_1_rules[0]
-                fits.append(_Fit(Evidence.FORMAT_1, records, is_full or not _are_twins(records)))
+                is_loose = key is not lookup.by_format_1_rules[0]
+                is_tie = not _are_twins(records) or (is_loose and len(self._found[key]) >= VALUES_PER_KEY)
+                fits.append(_Fit(Evidence.FORMAT_1_LOOSE if is_loose else Evidence.FORMAT_1_INPUT, records, is_tie))
         return fits
 
     def _choose(self, position: int, fits: Sequence[_Fit], named: int, vouches: bool) -> Match:
@@ -197,11 +214,13 @@ def _are_twins(records: Sequence[Record]) -> bool:
 
 
 def _vouch_for_id(fits: Sequence[_Fit]) -> bool:
+    """Whether the turn has a record, and its id leads to no other."""
     if not fits or fits[0].evidence is Evidence.OWN_ID:
         return bool(fits)
-    # Some clients make an id from the call's name and arguments. It then leads to other conversations' records.
-    given = [record for fit in fits if fit.evidence is Evidence.GIVEN_ID for record in fit.records]
-    return not fits[0].is_tie and _are_twins([fits[0].records[0], *given])
+    everything = [
+        record for fit in fits if fit is fits[0] or fit.evidence is Evidence.GIVEN_ID for record in fit.records
+    ]
+    return not fits[0].is_tie and _are_twins(everything)
 
 
 def _tools(turn: Turn | Record) -> list[str]:

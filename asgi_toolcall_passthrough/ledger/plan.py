@@ -100,7 +100,7 @@ class Planner:
         return read_history(dialect, document, tenant)
 
     async def plan(self, restorer: Restorer, decide: Decide, has_records: Callable[[], bool]) -> Plan:
-        """`has_records` tells whether, as far as is known by now, this model has left the tenant any record."""
+        """`has_records` tells whether, as far as is known by now, this model may have left the tenant a record."""
         return Plan().extended(restorer, await decide(range(len(restorer.history.turns)), (), False))
 
     def forget_plan(self, restorer: Restorer) -> None:

@@ -1,11 +1,16 @@
 """What is stored about a turn. The JSON names and the numbers here are part of the store's format."""
 
+import threading
 import time
+from collections.abc import Mapping
 from enum import IntEnum
+from operator import attrgetter
 from typing import NamedTuple
 
+from cachetools import LRUCache, cached
 from msgspec import Struct, field
 
+from ..dialects.ids import long_id
 from ..dialects.turns import Call, Field
 from .origins import Origin
 
@@ -59,6 +64,19 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
         if not self.input:
             return self.format_1_input == other.format_1_input
         return self.input == other.input and self.reply == other.reply
+
+
+def call_positions(record: Record) -> Mapping[str, int]:
+    """Where each of its calls stands, by long id."""
+    return _wide_call_positions(record) if len(record.calls) > 8 else _call_positions(record)
+
+
+def _call_positions(record: Record) -> Mapping[str, int]:
+    return {found: position for position, call in enumerate(record.calls) if (found := long_id(call.id, call.name))}
+
+
+# A client can split a wide reply into a turn for each call, and each of those turns asks.
+_wide_call_positions = cached(LRUCache(4), key=attrgetter("stamp"), lock=threading.Lock())(_call_positions)
 
 
 _last_stamp = 0

@@ -1,7 +1,7 @@
 """All reading and writing of records.
 
 The store is the truth. This process's cache stands in for it in two cases only: while the store fails, and for a
-turn that was recorded under a long id of its own, which no later record can displace. (Another worker can add a remedy
+turn that was recorded under a long id that no other turn can have. (Another worker can add a remedy
 for such a turn. Its next record says so, and until then we pay for one refusal ourselves.) That a key had *no* record
 is never remembered beyond one request.
 """
@@ -15,7 +15,7 @@ from ..stores.base import VALUES_PER_KEY, Entry
 from ..stores.guard import GuardedStore
 from .cache import Cache
 from .keys import Conversation, Key, Lookup, NewRecord, id_key
-from .matching import Found, named_by_id
+from .matching import Found, is_enough
 from .records import Kind, Record
 from .sealing import holds_only_slots, more_slots, name_in, nonce_of, seal, secret_key, unseal
 
@@ -56,6 +56,7 @@ class Records:
 
     def __init__(self, repository: Repository, tenant: bytes) -> None:
         self.model = ""
+        self.has_missed_a_read = False
         self._repository, self._tenant = repository, tenant
         self._read: dict[Key, Sequence[Record]] = {}
         self._sealed: dict[int, tuple[bytes, bytes]] = {}
@@ -74,7 +75,7 @@ class Records:
             ids = conversation.ids[position]
             cached = self._cached(key := id_key(ids[0])) if ids else None
             records = [each.record for each in cached.opened] if cached else []
-            if cached and named_by_id(records, ids, kind):
+            if cached and is_enough(records, conversation, position, kind):
                 lookups.append(Lookup(position, (key,)))
                 if trusts_cache and cached.trusted_until > now:
                     found[key] = records
@@ -95,6 +96,7 @@ class Records:
         markers = [kind for kind in (Kind.ISSUED, Kind.SHOWN) if self._must_read_marker(kind, now)]
         values = await repository.store.read([*map(name_in, secrets), *map(self._marker_name, markers)])
 
+        self.has_missed_a_read |= values is None
         for kind, marker in zip(markers, values[len(keys) :] if values else [None] * len(markers), strict=True):
             self._markers[kind] = self.has_marker(kind) if marker is None else bool(marker)
             if marker:

@@ -16,7 +16,7 @@ from .history import History
 from .keys import Conversation, Lookup
 from .matching import Evidence, Found, Match, Matcher
 from .origins import Origin, Origins
-from .records import Kind, Record
+from .records import Kind, Record, call_positions
 
 _NO_MARKS: frozenset[int] = frozenset()
 
@@ -125,8 +125,7 @@ class Restorer:
         """If a reply's calls were split over several turns, the first one gets what belonged to them all."""
         if len(turn.calls) >= len(record.calls):
             return True
-        issued = (long_id(call.id, call.name) for call in record.calls)
-        first = next((each for each in issued if each in self._long_ids), None)
+        first = next((each for each in call_positions(record) if each in self._long_ids), None)
         return any(long_id(call.id, call.name) == first for call in turn.calls)
 
     @cached_property

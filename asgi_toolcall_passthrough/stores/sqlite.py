@@ -25,7 +25,7 @@ CREATE INDEX IF NOT EXISTS records_by_expiry ON records (expires);
 CREATE TABLE IF NOT EXISTS keys (key BLOB, record INTEGER, PRIMARY KEY (key, record)) WITHOUT ROWID;
 """
 _READ = f"""
-SELECT column1, id, expires, value FROM (VALUES %s) JOIN records
+SELECT column1, id, expires, CASE WHEN length(value) < 16384 THEN value END FROM (VALUES %s) JOIN records
 ON id IN (SELECT record FROM keys WHERE key = column1 ORDER BY record DESC LIMIT {VALUES_PER_KEY})
 WHERE expires > ?
 """
@@ -152,8 +152,13 @@ class SQLiteStore(Store):
             batch = keys[start : start + _BATCH]
             rows += database.execute(_READ % ",".join(["(?)"] * len(batch)), (*batch, now)).fetchall()
         rows.sort(key=lambda row: -row[1])
-        for key, _, _, value in rows:
-            found[key].append(value)
+        # A large value may have thousands of keys, and is read once for them all.
+        large = {
+            row: database.execute("SELECT value FROM records WHERE id=?", (row,)).fetchone()
+            for row in {row for _, row, _, value in rows if value is None}
+        }
+        for key, row, _, value in rows:
+            found[key] += (large[row] or ()) if value is None else (value,)
         if aged := {row[1] for row in rows if row[2] < now + self.max_age - self.refresh_after}:
             with contextlib.suppress(sqlite3.OperationalError):  # a full disk must not cost us what we have read
                 database.execute("BEGIN IMMEDIATE")

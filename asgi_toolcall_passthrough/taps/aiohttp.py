@@ -38,7 +38,13 @@ class _PulledContent:
         # No generator: a read that times out is cancelled, and the proxy may try it again.
         original, recording, edited = self._original, self._recording, b""
         while not edited and not original.at_eof():
-            edited = recording.feed(await original.readany())
+            try:
+                edited = recording.feed(await original.readany())
+            except Exception:
+                if not (original.exception() and (rest := recording.abandon())):
+                    raise
+                self.feed_data(rest)  # the next read raises
+                return
             self.feed_data(edited)
             if recording.reader.has_news:
                 await recording.save()
