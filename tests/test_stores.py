@@ -7,8 +7,10 @@ import shutil
 import sqlite3
 import stat
 import subprocess
+import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -120,12 +122,70 @@ async def test_the_default_store_is_a_private_file_that_outlives_the_process(tmp
     assert files and {stat.S_IMODE(each.stat().st_mode) for each in files} == {0o600}
 
 
-async def test_a_state_folder_that_cannot_be_written_means_memory_and_one_warning(tmp_path, monkeypatch, caplog):
+@pytest.fixture
+def temporary_folder(tmp_path, monkeypatch):
+    """Where the default store goes now that the state folder cannot be written."""
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
     monkeypatch.setenv("HOME", str(tmp_path / "file"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return tmp_path / f"asgi-toolcall-passthrough-{os.getuid()}"
+
+
+async def test_without_a_state_folder_workers_share_a_private_temporary_one(temporary_folder, caplog):
+    assert await survives(None)
+    assert stat.S_IMODE(temporary_folder.stat().st_mode) == 0o700
+    assert str(temporary_folder) in caplog.text
+
+
+@pytest.mark.parametrize("flaw", ["open to others", "a link", "another's"])
+async def test_a_temporary_folder_that_is_not_ours_alone_means_memory(temporary_folder, flaw, monkeypatch, caplog):
+    folder = temporary_folder.with_name("elsewhere") if flaw == "a link" else temporary_folder
+    if flaw == "another's":
+        monkeypatch.setattr(os, "getuid", lambda: 54321)
+        folder = folder.with_name("asgi-toolcall-passthrough-54321")
+    folder.mkdir(0o700)
+    if flaw == "a link":
+        temporary_folder.symlink_to(folder)
+    elif flaw == "open to others":
+        folder.chmod(0o777)
     assert await Conversation(http_for(ToolCallPassthroughMiddleware(Forwarder(FakeVendor())))).run()
     assert ["memory" in r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING] == [True]
+    assert not list(folder.iterdir())
+
+
+def test_the_log_is_checkpointed_under_several_writers_and_purge_leaves_nothing_in_it(tmp_path):
+    path, secret = tmp_path / "records.db", b"a secret" * 2000
+    stores = [SQLiteStore(path, max_bytes=20_000_000) for _ in range(3)]
+
+    def write(number):
+        for key in range(700):
+            stores[number].write([Entry([b"%d %d" % (number, key)], secret + b"%d %d" % (number, key))])
+            time.sleep(0.001)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(write, range(3)))
+    assert path.with_name("records.db-wal").stat().st_size < 25_000_000  # 2,100 writes make about 80 MB of log
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        for store in stores:
+            store.close()
+        stores[0].purge()
+        assert not any(b"a secret" in each.read_bytes() for each in tmp_path.glob("records.db*"))
+
+
+async def test_during_an_outage_large_records_do_not_push_small_ones_out_of_the_backlog():
+    store = Counting()
+    store.gate.clear()
+    rig = Rig(store=store)
+    await rig.post(chat(user("first")), completion(assistant(call(long_id("first")), reasoning_content="Hm.")))
+    await rig.post(chat(user("second")), completion(assistant(call(long_id("second")), reasoning_content="Hm.")))
+    await rig.post(chat(user()), completion(ISSUED))
+    for size in (5_000_000, 3_000_000, 3_000_000):
+        await rig.post(chat(user(str(size))), completion(assistant(content="Done.", reasoning_content="x" * size)))
+    store.gate.set()
+    wait_until(lambda: store.entries >= 6)
+    assert (await Rig(store=store).upstream(FOLLOW_UP))["messages"][1] == ISSUED
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])

@@ -11,6 +11,7 @@ import httpx
 from ..asgi import START, Headers, Message, Receive, Scope, Send, body_message, send_json, without
 from ..dialects import Dialects
 from ..dialects.chat import openai_error
+from ..edges.callers import CREDENTIAL_HEADERS
 from ..events import logger
 
 _HOP_BY_HOP = frozenset(
@@ -48,10 +49,12 @@ def http_url(name: str, text: str) -> httpx.URL:
 
 
 class Relay:
-    def __init__(self, upstream: str, timeout: float = 600) -> None:
+    def __init__(self, upstream: str, timeout: float = 600, tenant_header: str = "") -> None:
+        """`tenant_header` names a header that is for us alone."""
         url = self._upstream = http_url("upstream", upstream)
         self._prefix = url.raw_path.rstrip(b"/")
         self._dialects = Dialects()
+        self._own_headers = {b"host", b"expect", tenant_header.lower().encode()} - CREDENTIAL_HEADERS
         self._http = httpx.AsyncClient(
             timeout=httpx.Timeout(timeout, connect=min(10, timeout)),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=100),
@@ -102,9 +105,8 @@ class Relay:
             request = httpx.Request(
                 scope["method"],
                 self._upstream.copy_with(raw_path=target),
-                headers=_end_to_end(scope["headers"], b"host", b"expect"),
+                headers=_end_to_end(scope["headers"], *self._own_headers),
                 content=body or None,
-                extensions={"target": target},
             )
             response = await self._http.send(request, stream=True)
         except (httpx.InvalidURL, UnicodeError):

@@ -39,7 +39,7 @@ def _wrapped(app: App) -> App:
 
 
 def relay_app() -> App:
-    return _wrapped(Relay(setting("UPSTREAM"), float(setting("TIMEOUT"))))
+    return _wrapped(Relay(setting("UPSTREAM"), float(setting("TIMEOUT")), setting("TENANT_HEADER")))
 
 
 def users_app() -> App:

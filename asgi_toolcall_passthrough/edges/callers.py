@@ -12,7 +12,7 @@ from ..wire.values import encode_sorted
 
 TenantOf = Callable[[Scope], str | bytes | int | None]
 
-_CREDENTIAL_HEADERS = frozenset({b"api-key", b"authorization", b"x-api-key", b"x-goog-api-key", b"x-litellm-api-key"})
+CREDENTIAL_HEADERS = frozenset({b"api-key", b"authorization", b"x-api-key", b"x-goog-api-key", b"x-litellm-api-key"})
 _PERSONAL_WORDS = (b"auth", b"token", b"user")
 _USER_ATTRIBUTES = ("identity", "id", "pk", "username", "email", "display_name")
 
@@ -32,7 +32,7 @@ def _tenant_digest(names: Iterable[bytes]) -> bytes:
 
 
 def _credentials(scope: Scope) -> list[bytes]:
-    found = [value for name, value in scope.get("headers", ()) if name.lower() in _CREDENTIAL_HEADERS]
+    found = [value for name, value in scope.get("headers", ()) if name.lower() in CREDENTIAL_HEADERS]
     if query := scope.get("query_string"):
         found += [key.encode() for key in parse_qs(query.decode("latin-1")).get("key", ())]
     return found
@@ -52,7 +52,7 @@ def name_caller(scope: Scope, end_user: Any, tenant: bytes) -> bytes:
         if name == b"cookie":
             headers |= {(name, cookie.strip()) for cookie in value.split(b";")}
         elif (
-            name not in _CREDENTIAL_HEADERS
+            name not in CREDENTIAL_HEADERS
             and any(word in name for word in _PERSONAL_WORDS)
             and not name.endswith(b"user-agent")
         ):

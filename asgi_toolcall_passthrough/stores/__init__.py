@@ -1,6 +1,10 @@
 """Where sealed records are kept, and the table that finds a store by URL."""
 
+import os
+import stat
+import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlencode
@@ -14,6 +18,9 @@ from .sqlite import SQLiteStore
 
 __all__ = ["Entry", "MemoryStore", "SQLiteStore", "Store", "WouldBlock", "open_store"]
 
+_NAME = "asgi-toolcall-passthrough"
+_TEMPORARY_BYTES = 64 * 1024 * 1024
+"""A temporary folder is often in memory."""
 _BOUNDS = {"max_bytes": int, "max_age": float}
 
 
@@ -66,9 +73,26 @@ def open_store(store: str | Store | None) -> Store:
 
 
 def _default_store() -> Store:
-    path = platformdirs.user_state_path("asgi-toolcall-passthrough") / "records.db"
-    try:
+    path = platformdirs.user_state_path(_NAME) / "records.db"
+    with suppress(OSError):
         return SQLiteStore(path)
-    except OSError:
-        logger.warning("cannot write to %s: records stay in this process's memory. Set store= to share them.", path)
+    try:
+        store = SQLiteStore(_private_temporary_folder() / "records.db", max_bytes=_TEMPORARY_BYTES)
+    except OSError as error:
+        message = "cannot write to %s, nor to a temporary folder (%s): records stay in this process's memory. %s"
+        logger.warning(message, path, error, "Set store= to share them.")
         return MemoryStore()
+    logger.warning("cannot write to %s, so records go to %s, which may not outlive a restart.", path, store.path)
+    return store
+
+
+def _private_temporary_folder() -> Path:
+    """The workers of a host must all find it, so its name is no secret, and someone else may have made it first."""
+    user = os.getuid() if hasattr(os, "getuid") else None  # on Windows, each user has their own temporary folder
+    folder = Path(tempfile.gettempdir(), _NAME if user is None else f"{_NAME}-{user}")
+    with suppress(FileExistsError):
+        folder.mkdir(mode=0o700)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or (user is not None and (status.st_uid != user or status.st_mode & 0o077)):
+        raise PermissionError(f"{folder} is not a folder that is ours alone")
+    return folder

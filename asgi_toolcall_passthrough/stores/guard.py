@@ -5,11 +5,9 @@ import os
 import sqlite3
 import threading
 import time
-from bisect import bisect
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar
-from itertools import accumulate
 from typing import Any, TypeVar, cast
 
 import anyio
@@ -92,7 +90,7 @@ class GuardedStore:
             except Exception as error:
                 self._note_failure("write", error)
         with self._lock:
-            self._backlog = _newest_that_fit([*self._backlog, *entries])
+            self._backlog = _what_fits([*self._backlog, *entries])
             if not (self._backlog_writer and self._backlog_writer.is_alive()):
                 self._backlog_writer = threading.Thread(target=self._write_backlog, daemon=True)
                 self._backlog_writer.start()
@@ -110,7 +108,7 @@ class GuardedStore:
             except Exception as error:
                 self._note_failure("write", error)
                 with self._lock:
-                    self._backlog = _newest_that_fit(entries + self._backlog)
+                    self._backlog = _what_fits(entries + self._backlog)
                 time.sleep(_RETRY)
                 continue
             if time.monotonic() - start < DEADLINE:
@@ -161,10 +159,17 @@ class GuardedStore:
         self.store.close()
 
 
-def _newest_that_fit(entries: list[Entry]) -> list[Entry]:
-    newest_first = entries[: -_BACKLOG_ENTRIES - 1 : -1]
-    fitting = bisect(list(accumulate(len(entry.value) for entry in newest_first)), _BACKLOG_BYTES)
-    return newest_first[:fitting][::-1]
+def _what_fits(entries: list[Entry]) -> list[Entry]:
+    """The newest, but the largest go first: one large record must not push out many small ones."""
+    entries = entries[-_BACKLOG_ENTRIES:]
+    excess = sum(len(entry.value) for entry in entries) - _BACKLOG_BYTES
+    dropped = set()
+    for position in sorted(range(len(entries)), key=lambda at: -len(entries[at].value)) if excess > 0 else ():
+        if excess <= 0:
+            break
+        dropped.add(position)
+        excess -= len(entries[position].value)
+    return [entry for position, entry in enumerate(entries) if position not in dropped]
 
 
 async def _wait(future: Future[Any], deadline: float) -> None:

@@ -85,10 +85,12 @@ class SQLiteStore(Store):
         self._insist(lambda database: self._write(database, entries))
 
     def purge(self) -> None:
-        script = (
-            "BEGIN IMMEDIATE; DELETE FROM keys; DELETE FROM records; COMMIT; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)"
-        )
+        script = "BEGIN IMMEDIATE; DELETE FROM keys; DELETE FROM records; COMMIT; VACUUM"
         self._insist(lambda database: database.executescript(script))
+        with contextlib.closing(self._connect(timeout=_PATIENCE)) as database:
+            self._checkpoint(database)
+            # The log still holds the old records. This write starts it over, and cuts it.
+            database.executescript("PRAGMA journal_size_limit = 0; PRAGMA user_version = 0")
 
     def close(self) -> None:
         if self._upkeep:
@@ -191,10 +193,23 @@ class SQLiteStore(Store):
             with contextlib.closing(self._connect(timeout=0.05)) as database:
                 while self._evict(database):
                     time.sleep(0.002)  # lets the writers in
-                # The first does the bulk without blocking writers. Only the second lets the log start over.
-                database.executescript("PRAGMA wal_checkpoint(PASSIVE); PRAGMA wal_checkpoint(RESTART)")
+                self._checkpoint(database)
         except (sqlite3.Error, OSError) as error:
             logger.debug("store upkeep put off: %s", describe(error))
+
+    def _checkpoint(self, database: sqlite3.Connection) -> None:
+        """Copy the log into the database, so that the next write starts the log over.
+
+        Before SQLite 3.51.3, a write that does so while a checkpoint begins can corrupt the database (the "WAL-reset
+        bug"). No checkpoint mode is safe by itself: those that keep writers out give up on that when they must wait.
+        So a second connection holds a transaction, and the log cannot start over beneath it.
+        """
+        with contextlib.closing(self._connect(timeout=0.05)) as holder:
+            # Reading lets writers go on during the bulk of the work. The rest must keep them out.
+            for transaction in ("BEGIN; SELECT 1 FROM records LIMIT 1", "BEGIN IMMEDIATE"):
+                holder.executescript(transaction)
+                database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+                holder.rollback()
 
     def _evict(self, database: sqlite3.Connection) -> bool:
         """Delete one batch of what has expired or, past the size bound, was used longest ago."""

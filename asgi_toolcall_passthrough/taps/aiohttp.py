@@ -126,8 +126,8 @@ def _drop_headers(response: Any, names: frozenset[str]) -> None:
 def install(library: Any) -> None:
     # Private, but the only place that sees every session, and a request's own middlewares replace the session's.
     request = library.ClientSession._request
-    if "middlewares" not in signature(request).parameters:
-        logger.info("aiohttp is older than 3.12, so its calls are not tapped")
+    if "middlewares" not in signature(request).parameters or not hasattr(library.ClientRequest, "update_body"):
+        logger.info("aiohttp is older than 3.12.1, so its calls are not tapped")
         return
 
     content_type = type("RecordedStreamReader", (_PulledContent, library.StreamReader), {})
