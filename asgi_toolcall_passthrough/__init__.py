@@ -1,6 +1,6 @@
 """Give LLM vendors back the opaque state that proxies and clients drop."""
 
-from .edges.context import RequestHandle, current_request
+from .edges.binding import RequestHandle, current_request
 from .events import Event, EventKind
 from .gateway.backends import Brave, SearXNG, Tavily, YouCom
 from .gateway.mcp import mcp_tools

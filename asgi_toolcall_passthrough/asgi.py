@@ -6,7 +6,6 @@ from typing import Any, cast
 
 from asgiref.compatibility import double_to_single_callable
 
-from .wire.framing import TooLarge
 from .wire.values import dump
 
 Scope = MutableMapping[str, Any]
@@ -73,17 +72,11 @@ def share_routing(inner: Scope, outer: Scope) -> None:
         outer[key] = inner[key]
 
 
-async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes | None:
-    """None if the client hung up. Raises `TooLarge` with the chunks so far, and whether more are to come."""
-    declared = header(scope, b"content-length").strip()
-    if declared.isdecimal() and (len(declared) > 20 or int(declared) > limit):
-        raise TooLarge([], True)
-    chunks, size = [], 0
+async def read_body(receive: Receive) -> bytes | None:
+    """None if the client hung up."""
+    chunks = []
     while (message := await receive())["type"] == "http.request":
         chunks.append(message.get("body", b""))
-        size += len(chunks[-1])
-        if size > limit:
-            raise TooLarge(chunks, bool(message.get("more_body")))
         if not message.get("more_body"):
             return b"".join(chunks)
     return None

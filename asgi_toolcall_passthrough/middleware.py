@@ -3,12 +3,14 @@
 from collections.abc import Awaitable
 from dataclasses import dataclass
 
-from .asgi import START, App, Message, Receive, Scope, Send, as_asgi3, read_body, replay, send_json
+from .asgi import START, App, Message, Receive, Scope, Send, as_asgi3, replay, send_json
 from .dialects import Dialects
 from .dialects.base import Dialect
+from .edges.binding import RequestHandle
 from .edges.callers import name_tenant
-from .edges.client import WRAPPED, respond
-from .edges.context import RequestContext, RequestHandle, Worker
+from .edges.client import WRAPPED, pass_on, respond
+from .edges.context import RequestContext, Worker
+from .edges.intake import Verdict, take_in
 from .events import EventKind, Reporter, describe
 from .gateway.calls import Limits
 from .gateway.gateway import COUNT_TOKENS, Gateway
@@ -20,7 +22,6 @@ from .options import Options
 from .stores import open_store
 from .stores.guard import GuardedStore
 from .taps import install_taps
-from .wire.framing import TooLarge
 
 
 @dataclass(eq=False, repr=False)
@@ -45,6 +46,7 @@ class ToolCallPassthroughMiddleware(Options):
         self._worker = Worker(
             dialects=Dialects(self.fields),
             origins=Origins(self.same_origin),
+            cache=cache,
             planner=IncrementalPlanner(cache),
             repository=Repository(GuardedStore(open_store(self.store), report), cache, report),
             report=report,
@@ -83,25 +85,23 @@ class ToolCallPassthroughMiddleware(Options):
 
     async def _serve(self, dialect: Dialect, tenant: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         worker = self._worker
-        try:
-            body = await read_body(scope, receive, worker.max_body_bytes)
-        except TooLarge as error:
-            if worker.observe:
+        intake = await take_in(scope, receive, worker.max_body_bytes)
+        if intake is None:
+            return
+        context = RequestContext(worker, tenant)
+        if intake.verdict is Verdict.WHOLE:
+            serve = self._gateway.serve if self._gateway else respond
+            await serve(self.app, context, dialect, intake.body, scope, receive, _with_counts(send, context))
+        elif intake.verdict is Verdict.TOO_LARGE and not worker.observe:
+            limit = f"{worker.max_body_bytes} bytes (max_body_bytes)"
+            await send_json(send, 413, dialect.error(413, f"The request body is over this gateway's limit of {limit}."))
+        else:
+            if intake.verdict is Verdict.TOO_LARGE:
                 worker.report(
                     EventKind.SKIPPED, 1, dialect.name, "a request is over max_body_bytes, and would get a 413"
                 )
-                await self.app(scope, replay(b"".join(error.args[0]), receive, more=error.args[1]), send)
-                return
-            message = (
-                f"The request body is over this gateway's limit of {worker.max_body_bytes} bytes (max_body_bytes)."
-            )
-            await send_json(send, 413, dialect.error(413, message))
-            return
-        if body is None:
-            return
-        context = RequestContext(worker, tenant)
-        serve = self._gateway.serve if self._gateway else respond
-        await serve(self.app, context, dialect, body, scope, receive, _with_counts(send, context))
+            receive = replay(intake.body, receive, more=intake.has_more)
+            await pass_on(self.app, context, scope, receive, _with_counts(send, context))
 
 
 def _with_counts(send: Send, context: RequestContext) -> Send:

@@ -63,7 +63,7 @@ def bare_relay() -> App:
 async def signing_vendor(scope: Scope, receive: Receive, send: Send) -> None:
     """Answers with a signed call, and checks nothing, so that a bare proxy can be timed too."""
     if scope["type"] == "http":
-        await read_body(scope, receive, 1 << 30)
+        await read_body(receive)
         rng, wire = random.Random(), WIRES["chat"]
         calls = [(f"call_{rng.randbytes(12).hex()}", "read", {"path": opaque(rng, 12)})]
         await send_json(

@@ -54,6 +54,19 @@ def receiver(request, hung_up=None):
     return receive
 
 
+def answering(reply, status=200):
+    """An app that answers by itself, as one does whose upstream call no tap sees. `got` has its requests."""
+
+    async def app(scope, receive, send):
+        if receive:
+            app.got.append(json.loads(await body_of(receive)))
+        await send({"type": "http.response.start", "status": status})
+        await send({"type": "http.response.body", "body": json.dumps(reply).encode()})
+
+    app.got = []
+    return app
+
+
 class Forwarder:
     """A proxy that streams both ways, with a hook on each direction."""
 
@@ -186,7 +199,10 @@ def chat(*messages, model="gemini-3-pro", **more):
 
 
 def completion(*messages):
-    return {"choices": [{"index": at, "message": each, "finish_reason": "stop"} for at, each in enumerate(messages)]}
+    finishes = ["tool_calls" if each.get("tool_calls") else "stop" for each in messages]
+    return {
+        "choices": [{"index": at, "message": each, "finish_reason": finishes[at]} for at, each in enumerate(messages)]
+    }
 
 
 def delta(finish=None, index=0, **keys):
@@ -198,7 +214,7 @@ def sse(*events):
 
 
 def stream(*events):
-    return sse(*events, delta("stop"), "[DONE]")
+    return sse(*events, delta("tool_calls" if "tool_calls" in str(events) else "stop"), "[DONE]")
 
 
 def events_of(body):

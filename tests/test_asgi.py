@@ -333,3 +333,39 @@ async def test_a_hang_up_at_any_point_closes_the_upstream_and_leaves_no_context(
 async def test_a_vendor_that_stops_mid_frame_has_its_bytes_passed_on():
     chunks = [*sse(delta(content="a")), b'data: {"choices":[{"delta":{"tool_calls":[{"extra_con']
     assert (await Rig().post(chat(user(), stream=True), chunks)).content == b"".join(chunks)
+
+
+async def test_the_apps_own_refusal_does_not_wait_for_its_body():
+    got, has_status = [], anyio.Event()
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 400})
+        await send({"type": "http.response.body", "body": b"slow", "more_body": True})
+        await has_status.wait()
+        await send({"type": "http.response.body", "body": b"down"})
+
+    async def send(message):
+        got.append(message.get("status") or message["body"])
+        has_status.set()
+
+    with anyio.fail_after(10):
+        await wrap(app)(http_scope(), receiver(chat(user(), assistant(call()), result())), send)
+    assert got == [400, b"slow", b"down"]
+
+
+async def test_a_429_whose_body_never_comes_reaches_the_proxy():
+    async def never():
+        yield b"{"
+        await anyio.sleep_forever()
+
+    async def proxy(scope, receive, send):
+        http = httpx.AsyncClient(transport=httpx.MockTransport(lambda _: httpx.Response(429, content=never())))
+        async with http.stream("POST", f"https://vendor.test{CHAT}", content=await body_of(receive)) as response:
+            await send({"type": "http.response.start", "status": response.status_code})
+            await send({"type": "http.response.body"})
+
+    tasks = len(anyio.get_running_tasks())
+    with anyio.fail_after(10):
+        response = await http_for(wrap(proxy)).post(CHAT, json=chat(user(), assistant(call()), result()))
+    await anyio.wait_all_tasks_blocked()
+    assert (response.status_code, len(anyio.get_running_tasks())) == (429, tasks)

@@ -210,3 +210,42 @@ async def test_gemini_caches_are_different_conversations(key):
     for cache, outcome in [("b", "not_found"), ("a", "restored")]:
         await rig.post(contents([function_call(1)]) | {key: cache}, path=GEMINI)
         assert rig.counts == {outcome: 1}
+
+
+@pytest.mark.parametrize("kept", ["both", "the first"])
+async def test_a_turn_that_joins_two_replies_keeps_the_thinking_that_it_has(kept):
+    rig, first, second = Rig(), [thinking(1, "Search."), SEARCH[0]], [SEARCH[1], thinking(2, "Read."), tool_use(1)]
+    await rig.post(claude(), message(second), path=MESSAGES)
+    joined = claude(first + (second if kept == "both" else stripped(second)))
+    assert await rig.upstream(joined, path=MESSAGES) == joined
+
+
+async def test_a_block_that_comes_back_twice_is_no_second_reply():
+    rig, blocks = Rig(), [thinking(1), tool_use(1)]
+    await rig.post(claude(), message(blocks), path=MESSAGES)
+    assert await rig.upstream(claude([thinking(1), *blocks]), path=MESSAGES) == claude(blocks)
+
+
+@pytest.mark.parametrize("reply", [message, message_stream])
+async def test_only_the_thinking_after_the_last_fallback_block_is_added(reply):
+    rig, fallback = Rig(), {"type": "fallback"}
+    valid = [fallback, fallback, thinking(3), tool_use(1)]
+    await rig.post(claude(), reply([thinking(1), fallback, thinking(2), *valid[1:]]), path=MESSAGES)
+    assert await rig.upstream(claude(stripped(valid)), path=MESSAGES) == claude(valid)
+
+
+HOSTED = [
+    [{"type": "tool_search_call", "execution": "server"}, {"type": "tool_search_output", "execution": "server"}],
+    [
+        {"type": "shell_call", "id": "sh_1", "call_id": "s"},
+        {"type": "shell_call_output", "id": "sho_1", "call_id": "s"},
+    ],
+]
+
+
+@pytest.mark.parametrize("hosted", HOSTED)
+@pytest.mark.parametrize("echo", [list, stripped])
+async def test_a_tool_that_the_vendor_ran_does_not_split_its_reply(hosted, echo):
+    rig, items = Rig(), [reasoning(1), *hosted, reasoning(2), item_call(1)]
+    await rig.post(responses(), {"output": items}, path=RESPONSES)
+    assert await rig.upstream(responses(*echo(items)), path=RESPONSES) == responses(*items)

@@ -11,6 +11,7 @@ from .support import (
     chat,
     completion,
     delta,
+    events_of,
     google,
     long_id,
     result,
@@ -265,3 +266,46 @@ async def test_a_name_that_streams_in_pieces_is_one_call():
 async def test_a_buffered_choice_with_an_empty_delta_beside_its_message_is_recorded():
     issued = assistant(call(extra_content=google(1)))
     assert await restored({"choices": [{"message": issued, "delta": {}}]}, assistant(call())) == issued
+
+
+async def as_the_proxy_gets_it(request, reply):
+    seen = []
+    await Rig(on_reply=lambda body: seen.append(body) or body).post(request, reply)
+    return events_of(seen[0]) or [json.loads(seen[0])]
+
+
+@pytest.mark.parametrize(
+    ("given", "mended"), [((None, None), [0, 0, 1, 1]), ((0, 0), [0, 0, 1, 1]), ((1, 2), [1, 1, 2, 2])]
+)
+async def test_the_proxy_gets_indices_that_tell_calls_apart(given, mended):
+    frames = [
+        each
+        for index, call_id in zip(given, (A, B), strict=True)
+        for each in (piece(index, id=call_id, name="weather", arguments="{"), piece(index, arguments="}"))
+    ]
+    events = await as_the_proxy_gets_it(chat(user(), stream=True), stream(*frames))
+    assert [event["choices"][0]["delta"]["tool_calls"][0]["index"] for event in events[:-1]] == mended
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("choice", "arguments", "finish"),
+    [
+        (None, "{}", "tool_calls"),
+        ("auto", "", "tool_calls"),
+        ({"type": "allowed_tools", "allowed_tools": {"mode": "auto"}}, "{}", "tool_calls"),
+        (None, '{"cut": ', "stop"),
+        ("required", "{}", "stop"),
+        ({"type": "function", "function": {"name": "weather"}}, "{}", "stop"),
+    ],
+)
+async def test_stop_after_whole_calls_that_were_not_forced_becomes_tool_calls(choice, arguments, finish, streamed):
+    made = call(arguments=arguments, index=0)
+    reply = (
+        sse(delta(tool_calls=[made]), delta("stop"))
+        if streamed
+        else {"choices": [{"message": assistant(made), "finish_reason": "stop"}]}
+    )
+    assert (await as_the_proxy_gets_it(chat(user(), tool_choice=choice), reply))[-1]["choices"][0][
+        "finish_reason"
+    ] == finish

@@ -57,7 +57,7 @@ async def test_a_late_field_that_the_proxy_dropped_comes_before_the_finish():
     rig = Rig(on_reply=lambda _: frames[0] + b"".join(frames[2:]))
     response = await rig.post(chat(user(), stream=True), [b"".join(frames)])
     assert call_deltas(response)[1:] == [{"index": 0, "function": {"arguments": ""}, "extra_content": google(1)}]
-    assert events_of(response.content)[-1] == delta("stop")
+    assert events_of(response.content)[-1] == delta("tool_calls")
 
 
 async def test_a_late_field_that_the_proxy_forwards_is_left_where_it_is():

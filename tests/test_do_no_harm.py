@@ -275,7 +275,8 @@ async def test_a_remedy_that_did_not_work_is_not_remembered():
 
 @pytest.mark.parametrize("recover", [True, False])
 @pytest.mark.parametrize(
-    ("status", "resent"), [(400, True), (413, True), (422, True), (401, False), (429, False), (500, False)]
+    ("status", "resent"),
+    [(400, True), (413, True), (422, True), (401, True), (404, True), (408, False), (429, False), (500, False)],
 )
 async def test_an_edited_request_that_is_refused_is_sent_once_more_as_the_proxy_wrote_it(status, resent, recover):
     rig, body = Rig(recover=recover), json.dumps(chat(user(), assistant(call()), result()), indent=1).encode()

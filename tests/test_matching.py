@@ -8,7 +8,7 @@ import pytest
 
 from asgi_toolcall_passthrough import MemoryStore
 
-from .support import CHAT, Rig, assistant, call, chat, completion, google, long_id, result, stripped, system, user
+from .support import CHAT, TAG, Rig, assistant, call, chat, completion, google, long_id, result, stripped, system, user
 
 pytestmark = pytest.mark.anyio
 POSITIONAL = ["call_0", "functions.weather:0", "weather_1", "", "toolu_01", "call_000000000000000000000001"]
@@ -269,20 +269,32 @@ async def test_a_tenant_function_replaces_the_credential():
 
 
 @pytest.mark.parametrize(
-    ("host", "model", "is_same"),
+    ("host", "model", "in_the_same_conversation", "in_another"),
     [
-        ("vendor.test", "google/Gemini-3-flash", True),
-        ("vendor.test", "mistral-large", False),
-        ("vendor.test:8443", "gemini-3-pro", False),
-        ("vertex.test", "gemini-3-pro", False),
+        ("vendor.test", "google/Gemini-3-flash", True, True),
+        ("vendor.test", "mistral-large", False, False),
+        ("vendor.test:8443", "gemini-3-pro", True, False),
+        ("vertex.test", "gemini-3-pro", True, False),
+        ("vertex.test", "mistral-large", False, False),
     ],
 )
-async def test_a_field_is_added_only_for_its_origin(host, model, is_same):
+async def test_a_field_goes_to_its_origin_and_with_its_own_conversation_to_its_family(
+    host, model, in_the_same_conversation, in_another
+):
     rig = Rig()
     await issue(rig, [user()], None, 1)
     rig.proxy.host = host
-    sent = await rig.upstream(chat(user(), assistant(call()), result(), model=model))
-    assert sent["messages"][1] == assistant(call(extra_content=google(1)) if is_same else call())
+    for opening, is_given in [(user(), in_the_same_conversation), (user("<masked>"), in_another)]:
+        sent = await rig.upstream(chat(opening, assistant(call()), result(), model=model))
+        assert sent["messages"][1] == assistant(call(extra_content=google(1)) if is_given else call())
+
+
+async def test_an_arn_is_of_no_family():
+    rig, arn = Rig(), "arn:aws:bedrock:us-east-1:1:application-inference-profile/"
+    await rig.post(chat(user(), model=arn + "abc1"), completion(assistant(call(extra_content=google(1)))))
+    for name, is_given in [("abc2", False), ("abc1", True)]:
+        await rig.post(chat(user(), assistant(call()), result(), model=arn + name))
+        assert (b"extra_content" in rig.sent[-1]) == is_given
 
 
 async def test_hosts_can_be_declared_one_origin_even_after_the_record_was_made():
@@ -291,7 +303,13 @@ async def test_hosts_can_be_declared_one_origin_even_after_the_record_was_made()
     rig = Rig(store=store, same_origin=[["Vendor.test", "*.replica.test:8443"]])
     for host, expected in [("eu.replica.test:8443", google(1)), ("eu.replica.test", None)]:
         rig.proxy.host = host
-        assert await found(rig, [user()], call()) == expected
+        assert await found(rig, [user("a summary")], call()) == expected
+
+
+async def test_an_id_that_the_proxy_gave_finds_the_turn_at_once():
+    rig = Rig(on_reply=lambda body: TAG.sub("", body.decode()).replace("call_0", long_id("proxy's")).encode())
+    await issue(rig, [user()], "call_0", 1)
+    assert await found(rig, [user("a summary")], call(long_id("proxy's"), arguments="{}")) == google(1)
 
 
 def edit_history(rng, history):

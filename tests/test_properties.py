@@ -93,7 +93,11 @@ async def test_any_chunking_gives_a_client_the_same_repaired_stream(seed):
         outputs.add(json.dumps([json.loads(each) for each in data if each.startswith(b"{")]))
     assert outputs == {
         json.dumps(
-            [delta(content="é"), *(delta(tool_calls=[c | {"index": n}]) for n, c in enumerate(calls)), delta("stop")]
+            [
+                delta(content="é"),
+                *(delta(tool_calls=[c | {"index": n}]) for n, c in enumerate(calls)),
+                delta("tool_calls"),
+            ]
         )
     }
 

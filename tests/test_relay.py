@@ -138,3 +138,31 @@ def test_a_websocket_is_refused_and_its_key_is_not_logged(relay):
     with pytest.raises(websockets.InvalidStatus, match="403"):
         websockets.sync.client.connect(f"ws://127.0.0.1:{relay.port}/live?key=hunter2", proxy=None)
     assert "/live" in relay.log and "hunter2" not in relay.log
+
+
+def test_a_forward_proxy_is_shown_only_the_host(launch):
+    with socket.create_server(("127.0.0.1", 0)) as forward_proxy:
+        forward_proxy.settimeout(10)
+        address = f"127.0.0.1:{forward_proxy.getsockname()[1]}"
+        variables = {
+            "HTTPS_PROXY": f"http://{address}",
+            "https_proxy": f"http://{address}",
+            "NO_PROXY": "",
+            "no_proxy": "",
+        }
+        server = launch(
+            *COMMAND, "relay", "--upstream", f"https://{address}", "--port", "{port}", environment=variables
+        ).ready()
+        with socket.create_connection(("127.0.0.1", server.port)) as client:
+            client.sendall(b"GET /v1/models?key=hunter2 HTTP/1.1\r\nhost: relay\r\n\r\n")
+            with forward_proxy.accept()[0] as connection:
+                in_clear = connection.recv(65536).decode()
+    assert in_clear.startswith(f"CONNECT {address} HTTP/1.1\r\n") and "hunter2" not in in_clear
+
+
+@pytest.mark.parametrize(("name", "is_passed_on"), [("X-User", False), ("X-Api-Key", True)])
+def test_the_tenant_header_stays_here_unless_it_is_the_credential(launch, servers, seen, name, is_passed_on):
+    variables = {"TOOLCALL_PASSTHROUGH_TENANT_HEADER": name}
+    server = launch(*COMMAND, "relay", "--upstream", servers[1].url, "--port", "{port}", environment=variables).ready()
+    httpx.post(server.url + CHAT, json=chat(user()), headers={name: "alice"})
+    assert (name.lower().encode() in dict(seen[0]["headers"])) == is_passed_on

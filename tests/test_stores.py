@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import shutil
 import sqlite3
 import stat
 import subprocess
@@ -340,7 +339,7 @@ async def test_a_second_outage_is_reported_too():
 async def test_a_worker_follows_the_others_when_the_database_is_deleted(tmp_path):
     rig = Rig(store=f"sqlite:///{tmp_path}/gone/records.db")
     await rig.post(chat(user("first")), completion(assistant(content="Hi.", reasoning_content="")))
-    shutil.rmtree(tmp_path / "gone")
+    (tmp_path / "gone").rename(tmp_path / "old")  # in one step: the upkeep thread may still be at work there
     await anyio.sleep(1.1)
     await rig.post(chat(user()), completion(ISSUED))
     assert (await Rig(store=f"sqlite:///{tmp_path}/gone/records.db").upstream(FOLLOW_UP))["messages"][1] == ISSUED

@@ -1,7 +1,9 @@
 """Each HTTP client, against a real server."""
 
 import asyncio
+import contextlib
 import json
+import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,6 +30,8 @@ from .support import (
     completion,
     google,
     http_for,
+    http_scope,
+    receiver,
     result,
     stripped,
     stripped_reply,
@@ -321,3 +325,83 @@ async def test_a_proxy_that_reads_requests_raw_stream_gets_errors_whole_and_the_
     http = http_for(wrap(proxy, recover=False))
     assert await Conversation(http).run()
     assert "must be passed back" in (await http.post(CHAT, json=chat(user(), assistant(call()), result()))).text
+
+
+async def status_by_httpx(url, body):
+    async with httpx.AsyncClient(verify=False) as client, client.stream("POST", url, content=body) as response:
+        yield response.status_code
+        yield await response.aread()
+
+
+async def status_by_blocking_httpx(url, body):
+    with httpx.Client(verify=False) as client, client.stream("POST", url, content=body) as response:  # noqa: ASYNC212
+        yield response.status_code
+        yield response.read()
+
+
+async def status_by_aiohttp(url, body):
+    async with aiohttp.ClientSession() as session, session.post(url, data=body) as response:
+        yield response.status
+        yield await response.read()
+
+
+async def status_by_requests(url, body):
+    with requests.post(url, data=body, stream=True) as response:  # noqa: ASYNC210
+        yield response.status_code
+        yield response.content
+
+
+@pytest.mark.parametrize("fate", ["comes late", "is cut", "is not read"])
+@pytest.mark.parametrize("status", [400, 429])
+@pytest.mark.parametrize("caller", [status_by_httpx, status_by_blocking_httpx, status_by_aiohttp, status_by_requests])
+async def test_an_errors_status_does_not_wait_for_its_body(servers, caller, status, fate):
+    has_status, seen = threading.Event(), []
+
+    async def vendor(scope, receive, send):
+        await send({"type": "http.response.start", "status": status, "headers": [(b"content-length", b"8")]})
+        await send({"type": "http.response.body", "body": b"slow", "more_body": True})
+        if fate != "is cut" and await anyio.to_thread.run_sync(has_status.wait, 20):
+            await send({"type": "http.response.body", "body": b"down"})
+
+    async def proxy(scope, receive, send):
+        async with contextlib.aclosing(caller(servers[1].url + CHAT, await body_of(receive))) as steps:
+            seen.append(await anext(steps))
+            if fate != "is not read":
+                has_status.set()
+                try:
+                    seen.append(await anext(steps))
+                except (
+                    httpx.RemoteProtocolError,
+                    aiohttp.ClientPayloadError,
+                    requests.exceptions.ChunkedEncodingError,
+                ):
+                    seen.append("cut")
+        has_status.set()
+
+    servers[1].app = vendor
+    with anyio.fail_after(15):
+        await wrap(proxy)(http_scope(), receiver(chat(user(), assistant(call()), result())), None)
+    assert seen == [status, *{"comes late": [b"slowdown"], "is cut": ["cut"], "is not read": []}[fate]]
+
+
+@pytest.mark.parametrize("status", [307, 308])
+@pytest.mark.parametrize("client", ["aiohttp", "httpx", "requests"])
+async def test_a_redirect_gets_the_whole_edited_body(site, servers, client, status):
+    async def moved(scope, receive, send):
+        await body_of(receive)
+        await send(
+            {"type": "http.response.start", "status": status, "headers": [(b"location", (site.url + CHAT).encode())]}
+        )
+        await send({"type": "http.response.body"})
+
+    async def caller(url, body):
+        headers = {"content-length": str(len(body))}
+        if client == "aiohttp":
+            async with aiohttp.request("POST", url, data=body, headers=headers) as response:
+                return response.status, await response.read()
+        options = {"content": body, "follow_redirects": True, "verify": False} if client == "httpx" else {"data": body}
+        response = (httpx if client == "httpx" else requests).post(url, headers=headers, **options)
+        return response.status_code, response.content
+
+    servers[1].app = moved
+    assert await Conversation(http_for(wrap(lossy_proxy(servers[1].url, caller), recover=False))).run()

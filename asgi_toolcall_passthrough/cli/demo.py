@@ -23,7 +23,7 @@ def _lossy_proxy(upstream: httpx.AsyncClient) -> App:
     """Keeps only the keys that it knows, as a proxy with typed models does."""
 
     async def proxy(scope: Scope, receive: Receive, send: Send) -> None:
-        request = json.loads(await read_body(scope, receive, 1 << 20) or b"")
+        request = json.loads(await read_body(receive) or b"")
         for message in request["messages"]:
             _keep_known_keys(message)
         response = await upstream.post(scope["path"], json=request)

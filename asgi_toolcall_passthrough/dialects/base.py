@@ -47,9 +47,15 @@ class Request(Struct, kw_only=True):
     """Names history that the vendor keeps."""
     conversation: Any = None
     """The same, if the name stays from one request to the next."""
+    tool_choice: Any = None
     user: Any = None
     safety_identifier: Any = None
     metadata: Any = None
+
+    @property
+    def is_for_a_model(self) -> bool:
+        """For an API whose path other services use too, as an archive does `/messages`."""
+        return True
 
     @property
     def asks_for_state(self) -> bool:
@@ -75,6 +81,10 @@ class Dialect(ABC):
     """The fields that a complaint is about."""
     refusals: ClassVar[Sequence[Wording]] = ()
     """What only this API's vendors say. `refusals.py` has what any gateway may pass on."""
+    refuses_in_streams: ClassVar[bool] = False
+    """Its vendors are known to refuse a request after they have answered 200."""
+    home_family: ClassVar[str] = ""
+    """The models that the API was made for."""
     no_id: ClassVar[Any] = ""
     """What stands in the place of the id of a call that has none."""
     user_entry_bytes: ClassVar[bytes] = b'"user"'
@@ -110,6 +120,10 @@ class Dialect(ABC):
         edits = {path: new or self.no_id for path, old in ids.items() if (new := rename(old)) != old}
         return Raw(splice_at(entry, edits)) if edits else entry
 
+    def restorable(self, field: Field) -> Field | None:
+        """As much of an issued field as the vendor takes back."""
+        return field
+
     def adopt(self, field: Field) -> Field | None:
         """The signature in a field of any dialect, alone and as this one writes it. None if it has no place here."""
         return None
@@ -135,7 +149,7 @@ class Dialect(ABC):
         return JsonObjects(limit) if first in b"{[" else EventStream(limit)
 
     @abstractmethod
-    def assembler(self) -> Assembler: ...
+    def assembler(self, request: Request) -> Assembler: ...
 
     def client_editor(self, upstream: "VendorReplies", limit: int) -> "ClientEditor | None":
         """For an API whose clients can carry vendor state that the proxy dropped."""

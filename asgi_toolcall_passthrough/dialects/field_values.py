@@ -2,11 +2,11 @@
 
 import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any
 
-from .block_order import is_misplaced
+from .block_order import OURS, is_misplaced
 from .turns import Field
 
 SKIP_VALIDATION = "skip_thought_signature_validator"
@@ -22,7 +22,7 @@ class Echo(Enum):
     INTACT = auto()
     DAMAGED = auto()
     PARTIAL = auto()
-    """Some blocks of a chain are intact, and the others are left out."""
+    """Some of its blocks are intact, and the others are left out on purpose or stand in another turn."""
     OTHER = auto()
     """A value that is neither the recorded one nor a broken copy of it."""
 
@@ -38,17 +38,17 @@ _PLACEHOLDERS = frozenset(
 )
 
 
-def strings(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+def strings(value: Any, key: str = "", skip: Container[str] = ()) -> Iterator[tuple[str, str]]:
     """Each non-empty string in a value, with the key that it stands under."""
     if isinstance(value, str):
         if value:
             yield key, value
     elif isinstance(value, dict):
         for name, member in value.items():
-            yield from strings(member, name)
+            yield from () if name in skip else strings(member, name, skip)
     elif isinstance(value, list):
         for element in value:
-            yield from strings(element, key)
+            yield from strings(element, key, skip)
 
 
 def is_placeholder(text: str) -> bool:
@@ -81,15 +81,57 @@ def judge(present: Field, issued: Field, *, certain: bool) -> Echo:
     """Compare an echo with the record. `certain`: no other reply can have had this turn's call id."""
     if _covers(present.value, issued.value) or (issued.also and _covers(present.value, issued.also)):
         return Echo.DAMAGED if is_misplaced(issued.layout, present.layout) else Echo.INTACT
-    if issued.chained and isinstance(present.value, list) and 0 < len(present.value) < len(issued.value):
-        remaining = iter(issued.value)
-        if all(any(_covers(block, whole) for whole in remaining) for block in present.value):
-            return Echo.PARTIAL
+    if (verdict := _judge_blocks(present, issued)) is not None:
+        return verdict
     if certain and tokens(issued):
         return Echo.DAMAGED
     wholes = [one_alphabet(text) for _, text in _payload(issued)]
     broken = all(_is_broken_copy(key, text, wholes) for key, text in _payload(present))
     return Echo.DAMAGED if wholes and broken else Echo.OTHER
+
+
+def _judge_blocks(present: Field, issued: Field) -> Echo | None:
+    """For lists of blocks, where a turn can hold less than one reply, or more."""
+    if not (isinstance(present.value, list) and isinstance(issued.value, list) and present.value and issued.value):
+        return None
+    forms = [issued.value, *([issued.also] if issued.also else [])]
+    known = [block for block in present.value if any(_covers(block, whole) for form in forms for whole in form)]
+    others = [block for block in present.value if block not in known]
+    present_length, issued_length = (len([kind for kind in each.layout if kind != OURS]) for each in (present, issued))
+    if not others:
+        is_allowed = issued.chained or present_length < issued_length
+        return Echo.PARTIAL if is_allowed and len(known) < len(issued.value) and _in_order(known, forms) else None
+    # Two replies joined: the other blocks are whole ones of their own, and no pieces or broken copies of these.
+    wholes = [one_alphabet(text) for _, text in _payload(issued)]
+    pieces = [[pair for pair in strings(block, present.name) if pair[0] not in _BOOKKEEPING] for block in others]
+    if any(all(_is_broken_copy(key, text, wholes) for key, text in each) for each in pieces if each):
+        return None
+    if len(known) == len(issued.value):
+        return Echo.INTACT
+    return Echo.OTHER if issued.layout and present_length > issued_length else None
+
+
+def _in_order(blocks: Sequence[Any], forms: Sequence[Sequence[Any]]) -> bool:
+    remaining = iter(zip(*forms, strict=False))
+    return all(any(_covers(block, whole) for each in remaining for whole in each) for block in blocks)
+
+
+def texts_of(field: Field) -> set[str]:
+    """The strings that make up a field, readable or not."""
+    return {text for _, text in _payload(field) if not is_placeholder(text)}
+
+
+def without_texts(value: Any, texts: Sequence[str]) -> Any:
+    """Take these texts out of every string of a value, and leave out the parts that had nothing else to say."""
+    if isinstance(value, str):
+        for text in texts:
+            value = value.replace(text, "")
+    elif isinstance(value, dict):
+        return {key: without_texts(member, texts) for key, member in value.items()}
+    elif isinstance(value, list):
+        pairs = [(old, without_texts(old, texts)) for old in value]
+        return [new for old, new in pairs if new == old or not (isinstance(new, dict) and new.get("text") == "")]
+    return value
 
 
 def _payload(field: Field) -> Iterator[tuple[str, str]]:

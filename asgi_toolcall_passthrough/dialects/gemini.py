@@ -223,6 +223,7 @@ class Gemini(Dialect):
     request_shape = decoder(_Request)
     joins_entries = True  # Google's SDKs keep each streamed chunk as an entry of its own
     field_names: ClassVar = {Need.SIGNATURE: (SIGNATURE,)}
+    home_family = "gemini"
     no_id = REMOVE
 
     def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:
@@ -273,7 +274,7 @@ class Gemini(Dialect):
             start = stop
         return written
 
-    def assembler(self) -> Assembler:
+    def assembler(self, request: Request) -> Assembler:
         return _GeminiAssembler()
 
     def error(self, status: int, message: str) -> Object:

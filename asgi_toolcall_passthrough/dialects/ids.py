@@ -11,10 +11,13 @@ import zlib
 from collections.abc import Callable, Container, Sequence
 from functools import lru_cache
 
+from xxhash import xxh3_64_intdigest
+
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _RUN = re.compile(r"[A-Za-z0-9]{16,}")
 _COUNTED = re.compile(r"(?:(?i:call|tool|functions?|use)+|(?:[A-Z]?[a-z]{3,}+){0,3})0*\d{0,4}")
 """Words and a counter, such as `toolCall12`."""
+_PORTABLE = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 _TAG_START = "_tp"
 _TAG = re.compile(_TAG_START + r"([A-Za-z0-9]{14})([A-Za-z0-9]{3})")
@@ -53,6 +56,16 @@ def tag_in(call_id: str) -> str:
 def without_tag(call_id: str) -> str:
     tag = tag_in(call_id)
     return call_id.replace(tag, "") if tag else call_id
+
+
+def is_portable(call_id: str) -> bool:
+    """Whether OpenAI and Anthropic both take it."""
+    return _PORTABLE.fullmatch(call_id) is not None
+
+
+def plain_id(call_id: str, position: int) -> str:
+    """An id that every vendor takes, Mistral too, in place of one that the turn at this position has."""
+    return _spelled(xxh3_64_intdigest(call_id.encode(), 0 if tag_in(call_id) else position), 9)
 
 
 def _new_tag() -> str:

@@ -5,8 +5,23 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from msgspec import Raw, Struct, field
+from msgspec.structs import replace
 
-from ..wire.values import UNREADABLE, Json, Object, Path, decoder, elements, encode, members, parse, splice, unmask
+from ..wire.values import (
+    REMOVE,
+    UNREADABLE,
+    Inside,
+    Json,
+    Object,
+    Path,
+    decoder,
+    elements,
+    encode,
+    members,
+    parse,
+    splice,
+    unmask,
+)
 from .assembler import Assembler, IdPlace, decoded
 from .base import Dialect, Request, Role, user_role
 from .block_order import OURS, TEXT, call_kind, interleave, places
@@ -15,6 +30,7 @@ from .turns import Field, Text, Turn, content_pieces, field_edits, make_call, ma
 
 THINKING = "thinking"
 _THINKING_TYPES = ("thinking", "redacted_thinking")
+_FALLBACK = "fallback"
 _CALL_KEYS = frozenset({"cache_control", "id", "input", "name", "type"})
 _ID_KEYS = {"tool_use": "id", "tool_result": "tool_use_id"}
 _IS_URGENT = re.compile(rb'"(?:message_delta|message_stop|tool_use)"').search
@@ -32,6 +48,12 @@ _ERROR_TYPES = {
 class _Request(Request, kw_only=True):
     entries: list[Raw] = field(name="messages")
     thinking: Any = None
+    max_tokens: Any = None
+    anthropic_version: Any = None
+
+    @property
+    def is_for_a_model(self) -> bool:
+        return bool(self.model or self.max_tokens or self.anthropic_version)
 
     @property
     def asks_for_state(self) -> bool:
@@ -162,6 +184,7 @@ class Messages(Dialect):
     history_key = "messages"
     request_shape = decoder(_Request)
     field_names: ClassVar = {Need.THINKING: (THINKING,), Need.REASONING: (THINKING,), Need.SIGNATURE: (THINKING,)}
+    home_family = "claude"
 
     def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:
         blocks = blocks_of(entry["content"])
@@ -204,7 +227,7 @@ class Messages(Dialect):
             written = interleave(written, zip(where, thinking.value, strict=True))
         return [splice(entries[0], {"content": written})] if written else []
 
-    def assembler(self) -> Assembler:
+    def assembler(self, request: Request) -> Assembler:
         return MessagesAssembler()
 
     def error(self, status: int, message: str) -> Object:
@@ -214,5 +237,22 @@ class Messages(Dialect):
         block = {"type": THINKING, THINKING: " " if attempt else "", "signature": ""}
         return [Field(THINKING, [block], layout=(OURS,))] if need is Need.REASONING else []
 
+    def restorable(self, field: Field) -> Field | None:
+        """After a `fallback` block, another model has taken over. The first one's thinking must stay out."""
+        if _FALLBACK not in field.layout:
+            return field
+        cut = len(field.layout) - field.layout[::-1].index(_FALLBACK)
+        before, blocks = field.layout[:cut], field.value[field.layout[:cut].count(OURS) :]
+        layout = (*[kind for kind in before if kind != OURS], *field.layout[cut:])
+        return replace(field, value=blocks, layout=layout) if blocks else None
+
     def without_thinking(self, body: bytes) -> bytes:
-        return splice(body, {THINKING: {"type": "disabled"}})
+        edits: Object = {THINKING: {"type": "disabled"}}
+        management = parse(members(body).get("context_management", b"null"))
+        asked = management.get("edits") or [] if isinstance(management, dict) else []
+        if needing := [at for at, edit in enumerate(asked) if str(edit.get("type")).startswith("clear_thinking")]:
+            is_all = len(needing) == len(asked) and len(management) == 1
+            edits["context_management"] = (
+                REMOVE if is_all else Inside({"edits": Inside(dict.fromkeys(needing, REMOVE))})
+            )
+        return splice(body, edits)

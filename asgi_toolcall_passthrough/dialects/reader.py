@@ -4,15 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
+from xxhash import xxh3_64
 
 from ..wire.framing import Framing
 from ..wire.sse import EventStream
 from ..wire.values import splice_at
-from .base import Dialect
+from .base import Dialect, Request
+from .heads import MAY_HOLD_ERROR, is_error, model_in
 from .ids import IdTagger, without_tag
 from .turns import Call, Turn
 
 _BATCH_BYTES = 32 * 1024
+_EARLY_RUNS = 16
+"""A vendor that refuses a request after its 200 does so before the model has said anything."""
 
 
 class FrameEditor(ABC):
@@ -70,11 +74,17 @@ class FrameEditor(ABC):
 class ReplyReader(FrameEditor):
     """Assembles a reply's turns. With a `tagger` it also tags their ids, and mends what the assembler asks for."""
 
-    def __init__(self, dialect: Dialect, limit: int, tagger: IdTagger | None = None) -> None:
+    def __init__(self, dialect: Dialect, request: Request, limit: int, tagger: IdTagger | None = None) -> None:
         super().__init__(dialect, limit)
+        self.refusal = b""
+        """An error that came in place of the reply. The owner takes it out."""
+        self.model = ""
+        """As the reply names it. Only a reader that has no tagger looks."""
+        self._early_runs = _EARLY_RUNS
+        self._passed = xxh3_64()
         self.recorded: dict[int, Turn] = {}
         """What `new_turns` has returned, by choice."""
-        self._assembler = dialect.assembler()
+        self._assembler = dialect.assembler(request)
         self._tagger = tagger
         self._ids: dict[tuple[int, int], str] = {}
         """The id that each call goes on with, by choice and position."""
@@ -87,6 +97,8 @@ class ReplyReader(FrameEditor):
 
     def _edit(self, framing: Framing, run: bytes) -> bytes:
         assembler = self._assembler
+        if self._early_runs:
+            self._read_early(framing, run)
         # Most frames of an event stream go on at once, and are parsed later.
         if type(framing) is EventStream and not (assembler.ended or assembler.is_urgent(run)):
             self._unread += run
@@ -96,7 +108,16 @@ class ReplyReader(FrameEditor):
         self._catch_up()
         self._latest, self.has_news = [], True
         edited = [self._read(framing, frame, payload) if payload else frame for frame, payload in framing.frames(run)]
-        return b"".join(edited)
+        self._passed.update(run := b"".join(edited))
+        return run
+
+    def _read_early(self, framing: Framing, run: bytes) -> None:
+        if not run.startswith(b":"):  # comments keep a waiting stream alive
+            self._early_runs -= 1
+        if not (self._tagger or self.model):
+            self.model = model_in(next(filter(None, framing.payloads(run)), b""))
+        if MAY_HOLD_ERROR(run) and (refusal := next(filter(is_error, framing.payloads(run)), None)):
+            self.refusal, self.has_news = refusal, True
 
     def _edit_last(self, framing: Framing, rest: bytes) -> bytes:
         edited = rest and self._edit(framing, rest)
@@ -128,6 +149,7 @@ class ReplyReader(FrameEditor):
 
     def _catch_up(self) -> None:
         if self._unread and self.framing:
+            self._passed.update(self._unread)
             self._latest = self.framing.payloads(bytes(self._unread))
             self._unread.clear()
             self._assembler.add(self._latest)
@@ -160,6 +182,14 @@ class ReplyReader(FrameEditor):
         if payload not in self._latest:
             self._catch_up()
         return payload in self._latest
+
+    def digest_of_output(self) -> int:
+        self._catch_up()
+        return self._passed.intdigest()
+
+    def has_fields(self) -> bool:
+        self._catch_up()
+        return self._assembler.has_fields()
 
     def turns_so_far(self) -> dict[int, Turn]:
         self._catch_up()

@@ -11,10 +11,6 @@ from enum import Enum, auto
 from ..wire.values import UNREADABLE, parse
 from .field_values import strings
 
-# Gateways between us and the vendor have been seen to turn its 400 into the last three.
-STATUSES = frozenset({400, 404, 413, 422, 424, 429, 500})
-CAN_BE_OUR_DOING = frozenset({400, 413, 422})
-
 
 class Need(Enum):
     """What a vendor can complain about."""
@@ -28,6 +24,9 @@ class Need(Enum):
     """Signed or encrypted blocks."""
     PAIRING = auto()
     """Item ids that point to reasoning."""
+    ITEMS = auto()
+    """Item ids, and the reasoning items that cannot do without one."""
+    CALL_IDS = auto()
     ANY = auto()
 
 
@@ -36,6 +35,8 @@ class Fault(Enum):
     INVALID = auto()
     UNKNOWN = auto()
     """The vendor does not know the field at all."""
+    UNLISTED = auto()
+    """No table has these words."""
 
 
 Wording = tuple[str, Fault, Need]
@@ -49,6 +50,11 @@ _TABLE: list[Wording] = [
     (r"Expected `thinking` or `redacted_thinking`|must start with a thinking block", Fault.MISSING, Need.THINKING),
     (r"Invalid `(?:signature|data)` in `(?:redacted_)?thinking` block", Fault.INVALID, Need.THINKING),
     (r"blocks in the latest assistant message cannot be modified", Fault.INVALID, Need.THINKING),
+    (r"each thinking block must contain", Fault.INVALID, Need.THINKING),
+    (r"Could not decode the compaction blob", Fault.INVALID, Need.THINKING),
+    (r"(?:call_|\]\.)id\\?': (?:string too long|empty string)", Fault.INVALID, Need.CALL_IDS),
+    (r"Tool call id was .{0,5000} but must be", Fault.INVALID, Need.CALL_IDS),
+    (r"tool_use(?:\.|_)id: String should|tool_use`? ids must be unique", Fault.INVALID, Need.CALL_IDS),
     (r"bound to a different conversation|thinking\.signature: Field required", Fault.INVALID, Need.THINKING),
     (r"without its required following item|Item with id \\?'rs_\S+ not found", Fault.INVALID, Need.THINKING),
     (r"invalid_encrypted_content|encrypted content .{0,200}could not be|not decrypt the", Fault.INVALID, Need.THINKING),
@@ -56,6 +62,7 @@ _TABLE: list[Wording] = [
     (r"Unknown (?:parameter|name|field)|Unrecognized request argument", Fault.UNKNOWN, Need.ANY),
     (r"reasoning_content is an intermediate result", Fault.UNKNOWN, Need.ANY),
 ]
+_QUOTES_REQUEST = frozenset({"input", "instructions", "output", "tools"})
 _POSITION = re.compile(r"\b(?:messages|contents|input)[.\[](\d{1,9})")
 
 
@@ -77,7 +84,7 @@ class Complaint:
         return not self.words.isdisjoint(("messages", "message", "contents", "input", "toolcalls"))
 
     def __str__(self) -> str:
-        what = "field" if self.need is Need.ANY else self.need.name.lower()
+        what = "field" if self.need is Need.ANY else self.need.name.lower().replace("_", " ")
         return f"{self.fault.name.lower()} {what}"
 
 
@@ -85,15 +92,20 @@ def _word(name: str) -> str:
     return name.replace("_", "").lower()
 
 
-def read_complaint(body: bytes, own_table: Sequence[Wording]) -> Complaint | None:
-    """Errors come as objects, as arrays, and as JSON inside a string, so search all of their text."""
-    try:
-        text = "\n".join(text[:4096] for key, text in strings(parse(body)) if key != "input")
-    except UNREADABLE:
-        text = body[:65536].decode(errors="replace")
+def read_complaint(body: bytes, own_table: Sequence[Wording]) -> Complaint:
+    """A refusal that no table has comes back with `Fault.UNLISTED`."""
+    text = _text_of(body)
+    position = _POSITION.search(text)
+    words, entry = frozenset(map(_word, re.findall(r"[\w-]+", text))), int(position[1]) if position else None
     for pattern, fault, need in (*own_table, *_TABLE):
         if re.search(pattern, text, re.IGNORECASE):
-            position = _POSITION.search(text)
-            words = frozenset(map(_word, re.findall(r"[\w-]+", text)))
-            return Complaint(fault, need, words, int(position[1]) if position else None)
-    return None
+            return Complaint(fault, need, words, entry)
+    return Complaint(Fault.UNLISTED, Need.ANY, words, entry)
+
+
+def _text_of(body: bytes) -> str:
+    """Errors come as objects, as arrays, and as JSON inside a string. Some quote the request, which must not count."""
+    try:
+        return "\n".join(text[:8192] for _, text in strings(parse(body), skip=_QUOTES_REQUEST))
+    except UNREADABLE:
+        return body[:65536].decode(errors="replace")

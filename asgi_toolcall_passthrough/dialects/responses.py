@@ -19,6 +19,9 @@ from .turns import Call, Field, Text, Turn, content_pieces, content_text, make_c
 REASONING = "reasoning"
 ITEM_IDS = "item ids"
 _CALL_TYPES = ("function_call", "custom_tool_call")
+_CLIENT_OUTPUTS = frozenset(
+    f"{kind}_call_output" for kind in ("function", "custom_tool", "computer", "local_shell", "apply_patch")
+)
 _PAIRING_KEYS = ("id", "phase")
 ENDINGS = ("response.completed", "response.incomplete")
 
@@ -28,10 +31,15 @@ class _Request(Request, kw_only=True):
     system: Any = field(default=None, name="instructions")
     continues: Any = field(default=None, name="previous_response_id")
     include: Any = None
+    prompt: Any = None
     reasoning: Any = None
 
     def __post_init__(self) -> None:
         self.continues = self.continues or self.conversation
+
+    @property
+    def is_for_a_model(self) -> bool:
+        return bool(self.model or self.continues or self.prompt or self.system or isinstance(self.entries, list))
 
     @property
     def asks_for_state(self) -> bool:
@@ -197,14 +205,24 @@ class Responses(Dialect):
     history_key = "input"
     request_shape = decoder(_Request)
     joins_entries = True
-    field_names: ClassVar = {Need.THINKING: (REASONING,), Need.REASONING: (REASONING,), Need.PAIRING: (ITEM_IDS,)}
-    refusals = ((r"without its required \\?'reasoning\\?' item", Fault.INVALID, Need.PAIRING),)
+    field_names: ClassVar = {
+        Need.THINKING: (REASONING,),
+        Need.REASONING: (REASONING,),
+        Need.PAIRING: (ITEM_IDS,),
+        Need.ITEMS: (ITEM_IDS, REASONING),
+    }
+    refusals = (
+        (r"without its required \\?'reasoning\\?' item", Fault.INVALID, Need.PAIRING),
+        (r"input item ID does not belong to this connection", Fault.INVALID, Need.ITEMS),
+    )
+    refuses_in_streams = True
+    home_family = "gpt"
 
     def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:
         if isinstance(entry, str):
             return Role.USER, content_pieces(entry)
         role, kind = entry.get("role"), entry.get("type") or ""
-        if role == "assistant" or kind.endswith("_call") or kind in (REASONING, "item_reference", "mcp_list_tools"):
+        if role == "assistant" or (not role and _is_the_vendors(kind, entry)):
             return Role.ASSISTANT, [entry]
         if role:
             return Role.USER if role == "user" else Role.SYSTEM, content_pieces(entry.get("content"))
@@ -236,7 +254,7 @@ class Responses(Dialect):
         written: list[Json] = [_with_keys(*pair, keys.get(at)) for at, pair in enumerate(pairs)]
         return interleave(written, placed)
 
-    def assembler(self) -> Assembler:
+    def assembler(self, request: Request) -> Assembler:
         return ResponsesAssembler()
 
     def error(self, status: int, message: str) -> Object:
@@ -245,6 +263,20 @@ class Responses(Dialect):
     def stand_ins(self, need: Need, turn: Turn, attempt: int) -> list[Field]:
         item = {"type": REASONING, "summary": [], "content": [{"type": "reasoning_text", "text": " "}]}
         return [Field(REASONING, [item])] if need is Need.REASONING else []
+
+
+def _is_the_vendors(kind: str, item: Object) -> bool:
+    """Whether an item with no role is part of a reply. The output of a tool that the vendor ran itself is."""
+    if kind.endswith("_output"):
+        is_hosted = item.get("execution") == "server" or (item.get("id") and not item.get("execution"))
+        return bool(is_hosted) and kind not in _CLIENT_OUTPUTS
+    return kind.endswith("_call") or kind in (
+        REASONING,
+        "item_reference",
+        "mcp_list_tools",
+        "mcp_approval_request",
+        "program",
+    )
 
 
 def _has_optional_id(item: Object) -> bool:

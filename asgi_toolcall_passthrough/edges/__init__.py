@@ -8,7 +8,8 @@
     edge 3   Record vendor state, and tag weak ids.                             vendor.py
     edge 4   Give a client the call fields that the proxy dropped.              client_reply.py
 
-Where no tap sees the upstream call, edge 4 records and edge 1 restores. That is the *fallback*.
+A router can send any call where no tap sees it. So edge 4 also records what the client is shown (`shown.py`), and
+edge 1 restores that. This is the *fallback*. Edge 2 takes it out again for a vendor that may not have it.
 Both sides use one driver, `ModelCall` in `driver.py`, which does the I/O around the decisions of `ledger/`.
 
 Terms:

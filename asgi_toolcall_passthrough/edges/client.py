@@ -5,9 +5,11 @@ from xxhash import xxh3_64_hexdigest
 from ..asgi import App, Receive, Scope, Send, inner_scope, replay, share_routing
 from ..dialects.base import Dialect
 from ..ledger.origins import Origin
+from .binding import Binding, current
 from .client_reply import ClientReply
-from .context import RequestContext, current
+from .context import RequestContext
 from .driver import ModelCall
+from .shown import expect_habit
 
 WRAPPED = "asgi_toolcall_passthrough.wrapped"
 """A scope key: an outer middleware of ours has this request already."""
@@ -26,29 +28,53 @@ async def respond(
 ) -> None:
     """`is_rewritten`: the body is not the one that the scope's headers describe."""
     call = await _prepare(context, dialect, body, scope["path"])
-    token = current.set(context)
+    if call is None:
+        await pass_on(app, context, inner_scope(scope, body) if is_rewritten else scope, replay(body, receive), send)
+        return
+    token = current.set(Binding(context))
     try:
-        while True:
-            edited = (call and call.body) or (body if is_rewritten else None)
-            inner = (dict(scope) if context.worker.observe else inner_scope(scope, edited)) | {WRAPPED: True}
-            reply = ClientReply(call, send) if call else None
-            try:
-                await app(inner, replay(edited or body, receive), reply.send if reply else send)
-            except Exception:
-                if reply:
-                    await reply.release()
-                if not (reply and reply.is_withdrawn):  # Starlette raises after it has sent its 500
-                    raise
-            finally:
-                del inner[WRAPPED]
-                if not (reply and reply.is_withdrawn):
-                    share_routing(inner, scope)
-            if not (reply and reply.is_withdrawn):
-                return
+        while not await _call_app(app, call, body if is_rewritten else None, scope, receive, send):
+            context.upstream_status = 0
     finally:
         # A task that the app started keeps this context, and may go on to serve other requests.
         context.close()
         current.reset(token)
+
+
+async def pass_on(app: App, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
+    """For a body that we cannot read, such as a compressed one. A model call that the app makes is still tapped."""
+    inner, token = {**scope, WRAPPED: True}, current.set(Binding(context))
+    try:
+        await app(inner, receive, send)
+    finally:
+        del inner[WRAPPED]
+        share_routing(inner, scope)
+        context.close()
+        current.reset(token)
+
+
+async def _call_app(
+    app: App, call: ModelCall, rewritten: bytes | None, scope: Scope, receive: Receive, send: Send
+) -> bool:
+    """Whether the client has had its answer."""
+    context = call.context
+    context.client_edit = call.edit
+    expect_habit(call)
+    edited = call.body or rewritten
+    inner = (dict(scope) if context.worker.observe else inner_scope(scope, edited)) | {WRAPPED: True}
+    reply = ClientReply(call, send)
+    try:
+        await app(inner, replay(edited or call.history.document.body, receive), reply.send)
+    except Exception:
+        await reply.on_exception()
+        if not reply.is_withdrawn:  # Starlette raises after it has sent its 500
+            raise
+    finally:
+        await reply.close()
+        del inner[WRAPPED]
+        if not reply.is_withdrawn:
+            share_routing(inner, scope)
+    return not reply.is_withdrawn
 
 
 async def _prepare(context: RequestContext, dialect: Dialect, body: bytes, path: str) -> ModelCall | None:
@@ -61,6 +87,6 @@ async def _prepare(context: RequestContext, dialect: Dialect, body: bytes, path:
         return None
     # We cannot know the vendor here, so the route and the model's name stand in for it. A path can hold a key.
     route = xxh3_64_hexdigest(path.rstrip("/").partition(":")[0].encode(errors="replace"))
-    call = ModelCall(context, history, Origin(f"route {route}", context.records.model), is_upstream=False)
+    call = ModelCall(context, history, body, Origin(f"route {route}", context.records.model), is_upstream=False)
     await call.prepare()
     return call

@@ -1,10 +1,9 @@
-"""What the four edges of one request share, and how a tap finds it."""
+"""What the four edges of one request share."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec import DecodeError
 
@@ -12,13 +11,16 @@ from ..dialects import Dialects, model_in_path
 from ..dialects.base import Dialect
 from ..dialects.reader import ReplyReader
 from ..events import EventKind, Reporter, describe
+from ..ledger.cache import Cache
 from ..ledger.history import History
-from ..ledger.origins import Origins
-from ..ledger.plan import Planner
+from ..ledger.keys import NewRecord
+from ..ledger.origins import Origin, Origins
+from ..ledger.plan import Plan, Planner
 from ..ledger.repository import Records, Repository
 from ..wire.codings import UnknownCoding
 from ..wire.framing import TooLarge
 from ..wire.values import UNREADABLE, mask
+from .claim import Claim
 
 _WHY_UNREAD = {
     TooLarge: "a reply, or one of its frames, is over max_body_bytes; it passed unread",
@@ -32,6 +34,7 @@ class Worker:
 
     dialects: Dialects
     origins: Origins
+    cache: Cache
     planner: Planner
     repository: Repository
     report: Reporter
@@ -41,19 +44,37 @@ class Worker:
     max_body_bytes: int
 
 
+class ClientEdit(NamedTuple):
+    """What edge 1 gave the app."""
+
+    body: bytes
+    plan: Plan
+    has_additions: bool
+
+
 class RequestContext:
     def __init__(self, worker: Worker, tenant: bytes) -> None:
         self.worker, self.tenant = worker, tenant
         self.records = Records(worker.repository, tenant)
         self.counts: Counter[EventKind] = Counter()
+        self.claim = Claim()
+        self.is_closed = False
+        self._begin()
+
+    def _begin(self) -> None:
         self.client: History | None = None
         """The request as the client sent it."""
+        self.client_edit: ClientEdit | None = None
         self.our_thinking: set[int] = set()
         """Marks of the thinking blocks that we put into the request before the proxy saw it."""
-        self.upstream_calls = 0
+        self.shows_all_on: Origin | None = None
+        """The route, if the client is expected to be shown all of the vendor's fields."""
+        self.issued: list[NewRecord] = []
+        """What edge 3 has recorded, and edge 4 has not compared with the client's reply yet."""
+        self.upstream_status = 0
+        """Of the last call that a tap has seen."""
         self.missed_a_call = False
         """An upstream call could not be edited, and it may be the one that counts."""
-        self.is_closed = False
         self._replies: list[ReplyReader] = []
         self._has_own_reply = False
 
@@ -64,9 +85,17 @@ class RequestContext:
         context.our_thinking = set(our_thinking)
         return context
 
+    def for_late_call(self) -> "RequestContext":
+        """For one call by a task that has outlived the request."""
+        context = RequestContext(self.worker, self.tenant)
+        context.claim, context.records.model = self.claim, self.records.model
+        return context
+
     def close(self) -> None:
         """A task that outlives the request must not keep its body alive."""
-        self.is_closed, self.client, self._replies = True, None, []
+        self.claim.on_close(self.client)
+        self.is_closed = True
+        self._begin()
         self.records.forget_reads()
 
     def read_client(self, dialect: Dialect, body: bytes, path: str) -> History | None:
@@ -76,21 +105,26 @@ class RequestContext:
         return self.client
 
     def read(self, dialect: Dialect, body: bytes) -> History | None:
-        """None if the body is not a request of this dialect."""
+        """None if the body is not a model request of this dialect. What edge 1 sent reads as the client's own."""
         client, read = self.client, self.worker.planner.read
-        if client and client.dialect is dialect and client.document.body == body:
+        if client and client.dialect is dialect and body == (self.client_edit or client.document).body:
             return client
         try:
             try:
-                return read(dialect, dialect.open(body, body), self.tenant)
+                history = read(dialect, dialect.open(body, body), self.tenant)
             except DecodeError:
-                return read(dialect, dialect.open(body, mask(body)), self.tenant)
+                history = read(dialect, dialect.open(body, mask(body)), self.tenant)
         except UNREADABLE:
             return None
+        return history if history.document.view.is_for_a_model else None
+
+    def is_clients_own(self, request: History) -> bool:
+        """Whether a call holds the client's own conversation, and is no side call or another request's."""
+        return bool(self.client and self.client.prefix.format_1_conversation == request.prefix.format_1_conversation)
 
     def add_reply(self, reply: ReplyReader, request: History) -> None:
-        """Once a call has held the client's own conversation, other calls are side calls or another request's."""
-        is_own = bool(self.client and self.client.prefix.format_1_conversation == request.prefix.format_1_conversation)
+        """Once a call has held the client's own conversation, other calls do not count."""
+        is_own = self.is_clients_own(request)
         if is_own and not self._has_own_reply:
             self._has_own_reply, self._replies = True, []
         if is_own or not self._has_own_reply:
@@ -116,32 +150,3 @@ class RequestContext:
             self.report(EventKind.SKIPPED, detail=_WHY_UNREAD[type(error)])
         else:
             self.report_fault(error, "reading a reply")
-
-
-current: ContextVar[RequestContext | None] = ContextVar("toolcall_passthrough", default=None)
-
-
-def active_context() -> RequestContext | None:
-    context = current.get()
-    return context if context and not context.is_closed else None
-
-
-class RequestHandle:
-    """The request being served, for a proxy that calls upstream from a queue or a thread of its own."""
-
-    def __init__(self, context: RequestContext | None) -> None:
-        self._context = context
-
-    @contextmanager
-    def bind(self) -> Iterator[None]:
-        """Count the upstream calls that are sent inside this block as that request's."""
-        token = current.set(self._context)
-        try:
-            yield
-        finally:
-            current.reset(token)
-
-
-def current_request() -> RequestHandle:
-    """Call it in the request's handler. Outside a request, the handle binds to none."""
-    return RequestHandle(current.get())

@@ -1,18 +1,24 @@
 """One call to a model, from either side. The ledger decides, and this does the reading, writing and reporting."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ..dialects.ids import IdTagger
 from ..dialects.turns import Turn
 from ..events import EventKind
 from ..ledger.attempts import Attempts
-from ..ledger.history import History
-from ..ledger.keys import Key
+from ..ledger.decision import Decision
+from ..ledger.history import History, long_ids
+from ..ledger.keys import Key, NewRecord
 from ..ledger.matching import Match, ids_to_file
 from ..ledger.origins import Origin
 from ..ledger.records import Kind, Record
-from ..ledger.restore import Decision, Restorer
-from .context import RequestContext
+from ..ledger.restore import GIVE_UP_AFTER, ClientSide, Restorer
+from .context import ClientEdit, RequestContext
+
+_OUTCOMES = frozenset(
+    {EventKind.INTACT, EventKind.RESTORED, EventKind.REPLACED, EventKind.WITHHELD, EventKind.AMBIGUOUS}
+)
 
 
 class ModelCall:
@@ -21,20 +27,42 @@ class ModelCall:
     A fault of ours is reported, and leaves the request as it was.
     """
 
-    def __init__(self, context: RequestContext, history: History, origin: Origin, *, is_upstream: bool) -> None:
-        self.context, self.history = context, history
-        self._restorer = Restorer(history, context.client, origin, context.worker.origins, is_upstream=is_upstream)
+    def __init__(
+        self, context: RequestContext, history: History, body: bytes, origin: Origin, *, is_upstream: bool
+    ) -> None:
+        """`body` is what would be sent without us."""
+        self.context, self.history, self.origin = context, history, origin
+        self._given, self._is_upstream = body, is_upstream
+        self._kind = Kind.ISSUED if is_upstream else Kind.SHOWN
+        self._restorer = Restorer(history, self._client_side(), origin, context.worker.origins, is_upstream=is_upstream)
         self._attempts: Attempts | None = None
         self._ids_to_file: list[tuple[Record, list[Key]]] = []
 
+    def _client_side(self) -> ClientSide | None:
+        client, edit = self.context.client, self.context.client_edit
+        if client is None or client is self.history:
+            return None
+        return ClientSide(client, edit.plan.decisions if edit and edit.has_additions else ())
+
     @property
     def body(self) -> bytes | None:
-        """What to send in place of the request's own bytes, if anything."""
-        return self._attempts.body if self._attempts and self._attempts.is_edited else None
+        """What to send in place of the given bytes, if anything."""
+        return self._attempts.body if self._attempts and self._attempts.body is not self._given else None
+
+    @property
+    def edit(self) -> ClientEdit | None:
+        attempts = self._attempts
+        return ClientEdit(attempts.body, attempts.plan, attempts.has_additions) if attempts and self.body else None
 
     @property
     def has_additions(self) -> bool:
         return bool(self._attempts and self._attempts.has_additions)
+
+    @property
+    def needs_remedies(self) -> bool:
+        return bool(self._attempts and EventKind.RECOVERED in self._attempts.plan.outcomes)
+
+    # Before the reply
 
     async def prepare(self) -> None:
         context, restorer, worker = self.context, self._restorer, self.context.worker
@@ -45,24 +73,25 @@ class ModelCall:
         except Exception as error:
             context.report_fault(error, "restoring")
             return
-        if plan.adds_thinking and not restorer.is_upstream:
-            context.our_thinking.update(*[decision.adds for decision in plan.decisions])
+        if not self._is_upstream:
+            context.our_thinking.update(*plan.added_thinking)
 
     async def _decide(self, positions: Sequence[int], earlier: Sequence[Match], trusts_cache: bool) -> list[Decision]:
         if not positions:
             return []
         restorer, conversation = self._restorer, self._restorer.conversation
-        records = self.context.records
-        lookups, found = await records.look_up(conversation, positions, restorer.kind, trusts_cache=trusts_cache)
+        # This may be the client's retry after another worker has met a refusal inside a stream.
+        may_be_retry = self.history.dialect.refuses_in_streams and self.history.document.view.stream
+        lookups, found = await self.context.records.look_up(
+            conversation, positions, restorer.kinds, trusts_cache=trusts_cache, rereads_last=bool(may_be_retry)
+        )
         decisions = restorer.decide(lookups, found, earlier)
         self._ids_to_file = ids_to_file(conversation, lookups, found, [decision.match for decision in decisions])
         return decisions
 
-    def _has_records(self) -> bool:
-        return self.context.records.has_marker(self._restorer.kind)
-
     def _may_have_records(self) -> bool:
-        return self._has_records() or self.context.records.has_missed_a_read
+        records = self.context.records
+        return records.has_marker(Kind.ISSUED) or records.has_marker(Kind.SHOWN) or records.has_missed_a_read
 
     def wants_error(self, status: int) -> bool:
         return bool(self._attempts and self._attempts.wants_error(status))
@@ -75,8 +104,8 @@ class ModelCall:
             return self._attempts.retry(status, error)
         except Exception as fault:
             self.context.report_fault(fault, "recovering")
-            self._attempts = None
-            return True
+            was_edited, self._attempts = self.body is not None, None
+            return was_edited
 
     async def conclude(self, status: int) -> None:
         """The last answer has come. Report what was done, and store what was learnt."""
@@ -84,48 +113,94 @@ class ModelCall:
         if attempts is None or not attempts.plan.decisions:
             return
         try:
-            store_is_failing = context.worker.repository.store.is_failing
-            for kind, count, detail in attempts.events(is_accepted=is_accepted, store_is_failing=store_is_failing):
-                context.report(kind, count, self.history.dialect.name, detail)
+            self._report(attempts, is_accepted=is_accepted)
             if self._ids_to_file:
                 await context.records.add_keys(self._ids_to_file)
             if is_accepted and attempts.remedied:
-                context.worker.planner.forget_plan(self._restorer)
-                await context.records.save(attempts.remedy_records(), self._restorer.kind)
+                await self._remember(attempts.remedy_records())
         except Exception as error:
             context.report_fault(error, "concluding")
 
+    def _report(self, attempts: Attempts, *, is_accepted: bool) -> None:
+        """A turn counts once, at the edge that is nearest to the vendor."""
+        context, dialect = self.context, self.history.dialect.name
+        store_is_failing = context.worker.repository.store.is_failing
+        by_edge_1 = context.client_edit.plan.outcomes if self._restorer.may_take_back and context.client_edit else {}
+        for kind, count, detail in attempts.events(is_accepted=is_accepted, store_is_failing=store_is_failing):
+            if not self._is_upstream and kind in _OUTCOMES and self._is_left_to_edge_2(attempts):
+                continue
+            for done in (EventKind.RESTORED, EventKind.REPLACED) if kind is EventKind.INTACT else ():
+                if share := min(count, by_edge_1.get(done, 0)):
+                    context.report(done, share, dialect)
+                    count -= share
+            if count:
+                context.report(kind, count, dialect, detail)
+
+    def _is_left_to_edge_2(self, attempts: Attempts) -> bool:
+        """A proxy can start its reply before it calls upstream. Then the last turn tells where that call will go."""
+        last = attempts.plan.decisions[-1].match.record
+        is_expected = last and last.kind is not Kind.SHOWN and not self.context.missed_a_call
+        return bool(self.context.upstream_status or is_expected)
+
+    async def _remember(self, remedies: Sequence[NewRecord]) -> None:
+        self.context.worker.planner.forget_plan(self._restorer)
+        await self.context.records.save(remedies, self._kind)
+
+    async def note_late_refusal(self, error: bytes) -> None:
+        if (attempts := self._attempts) and attempts.plan.decisions and attempts.after_late_refusal(error):
+            await self._remember(attempts.remedy_records(is_late=True))
+            detail = f"{self.origin} refused a field inside a 200; the client's retry will go without it"
+            self.context.report(EventKind.REFUSED, 1, self.history.dialect.name, detail)
+
+    async def note_crash(self) -> None:
+        """The app failed before it called upstream, perhaps on what edge 1 added. Edge 2 can add that instead."""
+        try:
+            if (attempts := self._attempts) and not self.context.upstream_status and attempts.after_crash():
+                await self._remember(attempts.remedy_records(is_late=True))
+        except Exception as error:
+            self.context.report_fault(error, "concluding")
+
+    # The reply
+
     def tagger(self) -> IdTagger:
         histories = [each.call_ids for each in {self.history, self.context.client} if each]
-        issues_state = self._expects_state or self._has_records()
-        return IdTagger(histories, issues_state=issues_state, is_on=self.context.worker.tag_ids)
+        return IdTagger(histories, issues_state=self.expects_state, is_on=self.context.worker.tag_ids)
+
+    @property
+    def expects_state(self) -> bool:
+        """Whether the vendor is known to issue state."""
+        is_sure = self._parent or self.history.document.view.asks_for_state
+        return bool(is_sure) or self.context.records.has_marker(Kind.ISSUED if self._is_upstream else self._kind)
 
     @property
     def _parent(self) -> int:
         return self._attempts.plan.last_stamp if self._attempts else 0
 
-    @property
-    def _expects_state(self) -> bool:
-        return bool(self._parent or self.history.document.view.asks_for_state)
+    def new_record(self, kind: Kind, turn: Turn, **more: Any) -> NewRecord:
+        """For a turn of the reply."""
+        more = {"parent": self._parent, "after_remedy": bool(self._attempts and self._attempts.remedied)} | more
+        return self._restorer.conversation.new_record(kind, len(self.history.turns), turn, self.origin, **more)
 
-    async def record(self, turns: Sequence[Turn], kind: Kind | None = None) -> None:
-        """Store the turns of the reply."""
-        context, restorer = self.context, self._restorer
+    async def record(self, turns: Sequence[Turn], model: str = "") -> None:
+        """Store what the vendor issued. `model` is what the reply calls it, for want of a tapped call."""
+        context = self.context
+        for turn in turns:
+            context.claim.issued_ids.update(long_ids(turn))
         with_fields = [turn for turn in turns if turn.fields]
         # A turn without fields needs a record that says so, or it could be given those of a twin.
         # A vendor that never issues a field costs no write.
-        if len(with_fields) < len(turns) and not (
-            self._expects_state or await context.records.read_marker(restorer.kind)
-        ):
+        if len(with_fields) < len(turns) and not (self.expects_state or await context.records.read_marker(self._kind)):
             turns = with_fields
         if not turns:
             return
-        more = {"parent": self._parent, "after_remedy": bool(self._attempts and self._attempts.remedied)}
-        position, filed_as = len(self.history.turns), restorer.kind if kind is None else kind
-        records = [
-            restorer.conversation.new_record(filed_as, position, each, restorer.origin, **more) for each in turns
-        ]
-        await context.records.save(records, restorer.kind)
+        last = self._attempts.plan.decisions[-1:] if self._attempts else []
+        reverts = last[0].reverts if last and last[0].reverts >= GIVE_UP_AFTER else 0
+        is_own = self._is_upstream and context.is_clients_own(self.history)
+        is_shown = is_own and not reverts and context.client and context.client.dialect is self.history.dialect
+        more = {"reverts": reverts, "model": model, "shown_on": context.shows_all_on if is_shown else None}
+        records = [self.new_record(self._kind, turn, **more) for turn in turns]
+        if self._is_upstream:
+            context.issued += records
+        await context.records.save(records, self._kind)
         if with_fields:
-            event = EventKind.FORWARDED if kind is Kind.ADDED else EventKind.RECORDED
-            context.report(event, len(with_fields), self.history.dialect.name)
+            context.report(EventKind.RECORDED, len(with_fields), self.history.dialect.name)

@@ -1,22 +1,28 @@
 """Record a reply as it passes, and at edge 3 hand on its edited bytes. A fault of ours never fails it."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 
 from ..dialects.reader import ReplyReader
+from ..dialects.turns import Turn
 from ..stores.guard import run_blocking
 from ..wire.codings import Decompress
 from .driver import ModelCall
+
+StoreTurns = Callable[[Sequence[Turn], str], Awaitable[None]]
+"""Stores a reply's turns, given the model that it names."""
 
 
 class Recording:
     """For each chunk: `feed` it, `save` if the reader has news, and only then pass on what `feed` returned."""
 
-    def __init__(self, call: ModelCall, decompress: Decompress | None, *, edits: bool) -> None:
+    def __init__(self, call: ModelCall, decompress: Decompress | None, record: StoreTurns, *, edits: bool) -> None:
         """With `edits`, what comes out is decompressed, has its tags and is mended. Without, it is what went in."""
         self.edits = edits
         limit = call.context.worker.max_body_bytes
-        self.reader = ReplyReader(call.history.dialect, limit, call.tagger() if edits else None)
-        self._call, self._decompress = call, decompress
+        self.reader = ReplyReader(
+            call.history.dialect, call.history.document.view, limit, call.tagger() if edits else None
+        )
+        self._call, self._decompress, self._record = call, decompress, record
         self._has_failed = False
         self.feed: Callable[[bytes], bytes] = self._feed if decompress or not edits else self.reader.feed
 
@@ -36,7 +42,10 @@ class Recording:
         reader = self.reader
         if not reader.fault:
             try:
-                await self._call.record(reader.new_turns())
+                if refusal := reader.refusal:
+                    reader.refusal = b""
+                    await self._call.note_late_refusal(refusal)
+                await self._record(reader.new_turns(), reader.model)
             except Exception as error:
                 self._call.context.report_fault(error, "recording")
         elif not self._has_failed:

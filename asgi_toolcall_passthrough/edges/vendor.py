@@ -10,9 +10,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..dialects import model_in_path
 from ..dialects.base import Dialect
+from ..dialects.traffic import Opening, is_someones_items
 from ..events import EventKind
 from ..wire.codings import UnknownCoding, decompressor
-from .context import RequestContext, current
+from .binding import Binding, current
+from .context import RequestContext
 from .driver import ModelCall
 from .recording import Recording
 
@@ -23,6 +25,9 @@ _BODY_SEALS = frozenset(
 )
 STALE_AFTER_EDIT = frozenset({"content-digest", "content-length", "content-md5", "digest", "repr-digest"})
 """Headers of a reply that would be wrong once its body is edited."""
+_PATIENT_SECONDS, _HURRIED_SECONDS = 0.5, 0.05
+"""How long an error's body may take. It normally comes with the status, on which a router may be waiting to act."""
+_NO_ANSWER = 599
 
 
 class Target(NamedTuple):
@@ -52,8 +57,12 @@ class ClientRequest(ABC, Generic[R]):
         """Send the request with this body, or with None as it is."""
 
     @abstractmethod
-    async def error_body(self, response: R) -> bytes:
-        """Read the body, free the connection, and leave the response as readable as it was."""
+    async def error_body(self, response: R, seconds: float) -> bytes:
+        """As much of the body as comes in that time. The response stays as readable as it was."""
+
+    @abstractmethod
+    async def discard(self, response: R) -> None:
+        """The proxy will not get this response."""
 
     def coding(self, response: R) -> str:
         """The Content-Encoding of the bytes that `through` sees."""
@@ -67,39 +76,47 @@ class ClientRequest(ABC, Generic[R]):
         """
 
 
-async def exchange(context: RequestContext, request: ClientRequest[R]) -> R:
+async def exchange(binding: Binding, request: ClientRequest[R]) -> R:
     # A client that runs on top of another tapped one is handled here, and not again below.
     token = current.set(None)
     try:
-        call = await _prepare(context, request)
+        call = await _prepare(binding, request)
         if call is None:
             return (await request.send(None))[1]
-        context.upstream_calls += 1
         status, response = await _send_until_settled(call, request)
         return await _record(call, request, response) if 200 <= status < 300 else response
     finally:
         current.reset(token)
 
 
-async def _prepare(context: RequestContext, request: ClientRequest[R]) -> ModelCall | None:
+async def _prepare(binding: Binding, request: ClientRequest[R]) -> ModelCall | None:
     """Edge 2. None for a request that we leave alone."""
+    is_late = binding.context.is_closed
+    context = binding.context.for_late_call() if is_late else binding.context
     worker = context.worker
     try:
         method, scheme, host, port, path = request.target()
-        dialect = worker.dialects.for_path(path) if method == "POST" else None
+        dialect = worker.dialects.for_path(path) if method == "POST" and not is_someones_items(path) else None
         if dialect is None:
             return None
-        if _is_signed(context, dialect, request.headers()) or not (body := await request.body()):
+        if (body := await request.body()) is None:
             context.missed_a_call = True
             return None
         if len(body) > worker.max_body_bytes:
-            context.report(EventKind.SKIPPED, 1, dialect.name, "an upstream request is over max_body_bytes")
+            if Opening.of(body).is_for_a_model:
+                context.report(EventKind.SKIPPED, 1, dialect.name, "an upstream request is over max_body_bytes")
             return None
-        if (history := context.read(dialect, body)) is None:
+        history = context.read(dialect, body)
+        if history is None or (is_late and not (binding.is_explicit or context.claim.accepts(history))):
             return None
+        if _is_signed(context, dialect, request.headers()):
+            context.missed_a_call = True
+            return None
+        if context.client and context.client.last_words == history.last_words:
+            context.claim.has_had_first_call = True
         model = history.document.view.model or model_in_path(path)
         origin = worker.origins.of(host, port or (443 if scheme == "https" else 80), model)
-        call = ModelCall(context, history, origin, is_upstream=True)
+        call = ModelCall(context, history, body, origin, is_upstream=True)
     except Exception as error:
         context.report_fault(error, "reading an upstream request")
         return None
@@ -116,8 +133,10 @@ def _is_signed(context: RequestContext, dialect: Dialect, headers: Mapping[str, 
 
 
 async def _send_until_settled(call: ModelCall, request: ClientRequest[R]) -> tuple[int, R]:
+    context = call.context
     while True:
         try:
+            context.upstream_status = _NO_ANSWER
             status, response = await request.send(call.body)
         except Exception as error:
             # A response hook that calls `raise_for_status` raises inside `send`.
@@ -128,9 +147,12 @@ async def _send_until_settled(call: ModelCall, request: ClientRequest[R]) -> tup
                 continue
             await call.conclude(status)
             raise
-        if not (call.wants_error(status) and call.retry(status, await request.error_body(response))):
+        seconds = _HURRIED_SECONDS if status in (429, 500) else _PATIENT_SECONDS
+        if not (call.wants_error(status) and call.retry(status, await request.error_body(response, seconds))):
+            context.upstream_status = status
             await call.conclude(status)
             return status, response
+        await request.discard(response)
 
 
 def _content_if_read(response: Any) -> bytes:
@@ -144,7 +166,9 @@ async def _record(call: ModelCall, request: ClientRequest[R], response: R) -> R:
     """Edge 3."""
     context = call.context
     try:
-        recording = Recording(call, decompressor(request.coding(response)), edits=not context.worker.observe)
+        recording = Recording(
+            call, decompressor(request.coding(response)), call.record, edits=not context.worker.observe
+        )
     except UnknownCoding as error:
         context.report_unread(error)
         return response

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from ..asgi import App, Receive, Scope, Send, inner_scope, replay, send_json, share_routing
 from ..dialects.base import Dialect
+from ..edges.binding import RequestHandle
 from ..edges.callers import name_caller
 from ..edges.client import respond
-from ..edges.context import RequestContext, RequestHandle
+from ..edges.context import RequestContext
 from .apis import LOOP_APIS
 from .apis.base import Refusal
 from .calls import Limits

@@ -22,6 +22,7 @@ from .apis.base import LoopApi
 from .calls import ToolCall
 from .tools import Outcome
 
+_ROUNDS = frozenset({Kind.ROUNDS})
 _ANYWHERE = Origin("", "")
 _UNAVAILABLE = Outcome("This call was made, but its result is unavailable.")
 
@@ -103,8 +104,8 @@ class HiddenRounds:
 
     async def _match(self) -> list[Match]:
         conversation, positions = self._conversation, range(len(self._history.turns))
-        lookups, found = await self._records.look_up(conversation, positions, Kind.ROUNDS, trusts_cache=True)
-        matches = Matcher(conversation, found, Kind.ROUNDS, self._is_callers).match(lookups)
+        lookups, found = await self._records.look_up(conversation, positions, _ROUNDS, trusts_cache=True)
+        matches = Matcher(conversation, found, _ROUNDS, self._is_callers).match(lookups)
         self._proven = {
             match.record.stamp
             for lookup, match in zip(lookups, matches, strict=True)
@@ -116,7 +117,7 @@ class HiddenRounds:
 
     def _id_proves(self, lookup: Lookup, found: Found, record: Record) -> bool:
         """The vendor's own id does. A proxy may make its ids from the call, so with those the input must agree too."""
-        is_vendors = is_enough(found[lookup.by_id[0]], self._conversation, lookup.position, Kind.ROUNDS)
+        is_vendors = is_enough(found[lookup.by_id[0]], self._conversation, lookup.position, _ROUNDS)
         return is_vendors or record.input == self._conversation.input(lookup.position)
 
     def _is_callers(self, record: Record) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec import Raw
 
-from ..dialects.refusals import CAN_BE_OUR_DOING
 from ..ledger.history import History
 from ..wire.values import UNREADABLE, Object, elements, members, parse, splice
 from .apis.base import LoopApi, Refusal
@@ -102,7 +101,7 @@ class LoopRequest:
 
     async def amend(self, status: int, read_error: Callable[[], Object]) -> bool:
         """After the first round: whether it was refused for something of ours, and can be sent again."""
-        if status not in CAN_BE_OUR_DOING:
+        if status not in (400, 413, 422):
             return False
         if self.hidden_rounds.has_put_back:  # the client cannot trim what it cannot see, and the context may be full
             await self._set_history(with_hidden=False)

@@ -6,8 +6,8 @@ The terms are defined in `edges/__init__.py`. In the order in which a request me
     echoes       pairs the turns that go upstream with the client's own
     keys         names the ways to find a turn's record
     matching     CHOOSES the record
-    restore      decides what the turn should hold, and `plan` makes the body
-    attempts     reacts to a refusal, with a remedy from `recovery`
+    restore      decides what the turn should hold; `decision` writes that, and `plan` makes the body
+    attempts     reacts to a refusal, with a remedy from `recovery` and words from `explain`
 
 Those are pure, and right with no cache. Two modules are not pure:
 

@@ -1,22 +1,27 @@
 """The bodies that one model call tries: the planned one, then remedies, then the one without our additions."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from ..dialects import refusals
 from ..dialects.refusals import Complaint, Fault, read_complaint
 from ..events import EventKind
+from .explain import explain
 from .fields import digest_fields
 from .keys import NewRecord
 from .plan import Plan
 from .records import Kind
-from .recovery import RefusedTurn, prescribe
+from .recovery import RefusedTurn, Remedy, prescribe
 from .restore import Restorer
 
 _MAX_REMEDIES = 2
 _CHANGES = (EventKind.RESTORED, EventKind.REPLACED, EventKind.CARRIED, EventKind.REMOVED, EventKind.RECOVERED)
+_BAD_REQUEST = frozenset({400, 422})
+_REVERTS_UPSTREAM = frozenset(range(400, 500)) - {408, 429}
+_REVERTS_AT_EDGE_1 = _BAD_REQUEST | {413}
+"""Fewer, since there each attempt is a whole call of the app."""
+_MAY_HOLD_A_REFUSAL = _REVERTS_UPSTREAM | {429, 500}
+"""Gateways between us and the vendor have been seen to turn its 400 into those two."""
 
 
 class Attempts:
@@ -25,37 +30,75 @@ class Attempts:
         self.body = restorer.history.document.body if observe else plan.body(restorer)
         """What to send next."""
         self.remedied: set[int] = set()
-        """The turns that were given a remedy."""
+        """The turns that were given a remedy, or that do without our additions."""
         self._restorer, self._recover, self._observe = restorer, recover and not observe, observe
         self._refused: list[bytes] = []
         self._remedies_tried = 0
         self._complaint: Complaint | None = None
+        """The first refusal that a table has."""
+        self._answered: Complaint | None = None
+        """The last refusal that a remedy was tried for."""
         self._is_reverted = False
 
     @property
-    def is_edited(self) -> bool:
-        return self.body is not self._restorer.history.document.body
-
-    @property
     def has_additions(self) -> bool:
-        """The edit does more than take out what we gave the client."""
-        return self.is_edited and not self.plan.outcomes.keys().isdisjoint(_CHANGES)
+        """The body has more of ours than the taking out of what we gave the client."""
+        is_changed = self._restorer.may_take_back or not self.plan.outcomes.keys().isdisjoint(_CHANGES)
+        return is_changed and not (self._observe or self._is_reverted)
 
     def wants_error(self, status: int) -> bool:
-        return status in refusals.STATUSES and bool(self.plan.decisions)
+        statuses = _MAY_HOLD_A_REFUSAL if self._restorer.is_upstream else _REVERTS_AT_EDGE_1
+        return status in statuses and bool(self.plan.decisions)
 
     def retry(self, status: int, error: bytes) -> bool:
         """The body was refused. Whether `body` is now another that is worth sending."""
         self._refused.append(self.body)
         complaint = read_complaint(error, self._restorer.history.dialect.refusals)
-        if complaint and self._is_the_proxys_right(complaint):
-            complaint = None
-        self._complaint = self._complaint or complaint
-        may_remedy = self._recover and self._remedies_tried < _MAX_REMEDIES
-        return bool(complaint and may_remedy and self._remedy(complaint)) or self.revert(status)
+        may_revert = status in (_REVERTS_UPSTREAM if self._restorer.is_upstream else _REVERTS_AT_EDGE_1)
+        if complaint.fault is Fault.UNLISTED and status not in _BAD_REQUEST:
+            return may_revert and self._revert()
+        is_typed_proxy = not self._restorer.is_upstream and self._refuses_form(status, complaint)
+        return (
+            (is_typed_proxy and self._try_remedies(complaint, self._for_edge_2_to_put_back()))
+            or (not self._is_the_proxys_right(complaint) and self._try_remedies(complaint, self._prescribed(complaint)))
+            or (may_revert and self._revert())
+        )
+
+    def after_late_refusal(self, error: bytes) -> bool:
+        """The refusal came inside a 200, too late to try again. Whether there is a plan for the client's own retry."""
+        self._refused.append(self.body)
+        complaint = read_complaint(error, self._restorer.history.dialect.refusals)
+        if complaint.fault is Fault.UNLISTED:
+            return False
+        self._complaint = complaint
+        # There is one chance, and a request that would work without us must work then.
+        if complaint.fault is not Fault.MISSING and self._revert():
+            return True
+        return self._try_remedies(complaint, self._prescribed(complaint))
+
+    def after_crash(self) -> bool:
+        """The app failed at edge 1. Whether there is a plan for the client's own retry."""
+        self._refused.append(self.body)
+        records = (decision.match.record for decision in self.plan.decisions)
+        return all(record.kind is not Kind.SHOWN for record in records if record) and self._revert()
+
+    # At edge 1, the refusal may be the proxy's own
+
+    def _refuses_form(self, status: int, complaint: Complaint) -> bool:
+        names = {field.name for decision in self.plan.decisions for field in decision.fields}
+        is_unlisted = complaint.fault is Fault.UNLISTED and (status == 422 or any(map(complaint.mentions, names)))
+        return is_unlisted or complaint.fault is Fault.UNKNOWN
+
+    def _for_edge_2_to_put_back(self) -> dict[int, Remedy]:
+        """Take out what a tap has recorded."""
+        return {
+            position: Remedy([])
+            for position, decision in enumerate(self.plan.decisions)
+            if decision.fields and (record := decision.match.record) and record.kind is not Kind.SHOWN and record.fields
+        }
 
     def _is_the_proxys_right(self, complaint: Complaint) -> bool:
-        """At edge 1 it may be the proxy that forbids a key. It may, unless we could have put the key there."""
+        """It may forbid a key, unless we could have put the key there."""
         if self._restorer.is_upstream or complaint.fault is not Fault.UNKNOWN:
             return False
         adopt = self._restorer.history.dialect.adopt
@@ -63,28 +106,58 @@ class Attempts:
         is_signature = any(complaint.mentions(field.name) and adopt(field) for field in on_calls)
         return not is_signature and not any(each.match.record for each in self._first_plan.decisions)
 
-    def _remedy(self, complaint: Complaint) -> bool:
-        restorer, decisions = self._restorer, self.plan.decisions.copy()
-        remedies = prescribe(complaint, self._refused_turns(), restorer.history.dialect, self._remedies_tried)
+    # Other bodies
+
+    def _prescribed(self, complaint: Complaint) -> dict[int, Remedy]:
+        history, base = self._restorer.history, self._restorer.history.document.base
+        turns = [
+            RefusedTurn(
+                placed.turn,
+                decision.fields,
+                decision.recorded,
+                range(base + placed.extent.start, base + placed.extent.stop),
+                is_current=placed.user_turn == history.user_turn,
+                is_foreign=decision.other_origin is not None,
+            )
+            for placed, decision in zip(history.turns, self.plan.decisions, strict=True)
+        ]
+        if complaint.fault is not Fault.UNLISTED:
+            self._complaint = self._complaint or complaint
+        return prescribe(complaint, turns, history.dialect, self._remedies_tried)
+
+    def _try_remedies(self, complaint: Complaint, remedies: Mapping[int, Remedy]) -> bool:
+        if not (remedies and self._recover and self._remedies_tried < _MAX_REMEDIES) or self._is_reverted:
+            return False
+        decisions = self.plan.decisions.copy()
         for position, remedy in remedies.items():
-            decision = replace(decisions[position], fields=remedy.fields, outcome=EventKind.RECOVERED)
+            decision = replace(decisions[position], fields=remedy.fields, outcome=EventKind.RECOVERED, reverts=0)
             decision.thinking_off |= remedy.thinking_off
-            decisions[position] = restorer.written(position, decision)
-        if not (remedies and self._try(Plan().extended(restorer, decisions))):
+            decision.new_ids = {**decision.new_ids, **remedy.new_ids}
+            decisions[position] = self._restorer.writer.written(position, decision)
+        if not self._try(Plan().extended(self._restorer, decisions)):
             return False
         self._remedies_tried += 1
         self.remedied |= remedies.keys()
+        self._answered = complaint
         return True
 
-    def revert(self, status: int) -> bool:
+    def _revert(self) -> bool:
         """The last resort, so that we never make a working request fail."""
-        if status not in refusals.CAN_BE_OUR_DOING or not self.has_additions:
+        if not self.has_additions:
             return False
-        restorer = self._restorer
-        if not self._try(Plan().extended(restorer, map(restorer.unchanged, range(len(self.plan.decisions))))):
+        restorer, first = self._restorer, self._first_plan
+        decisions = [
+            restorer.writer.written(position, restorer.reverted(position, decision, first.reverts + 1))
+            for position, decision in enumerate(first.decisions)
+        ]
+        if not self._try(Plan().extended(restorer, decisions)):
             return False
         self._is_reverted = True
-        self.remedied.clear()
+        self.remedied = {
+            position
+            for position, (old, new) in enumerate(zip(first.decisions, decisions, strict=True))
+            if (old.patch, old.thinking_off) != (new.patch, new.thinking_off)
+        }
         return True
 
     def _try(self, plan: Plan) -> bool:
@@ -94,62 +167,47 @@ class Attempts:
         self.plan, self.body = plan, body
         return True
 
-    def _refused_turns(self) -> list[RefusedTurn]:
-        history = self._restorer.history
-        base = history.document.base
-        return [
-            RefusedTurn(
-                placed.turn,
-                decision.fields,
-                decision.recorded,
-                range(base + placed.extent.start, base + placed.extent.stop),
-                is_current=placed.user_turn == history.user_turn,
-            )
-            for placed, decision in zip(history.turns, self.plan.decisions, strict=True)
-        ]
+    # Afterwards
 
-    def remedy_records(self) -> list[NewRecord]:
-        """To be stored if the vendor has taken the body."""
-        restorer, records = self._restorer, []
-        for position in sorted(self.remedied):
+    def remedy_records(self, *, is_late: bool = False) -> list[NewRecord]:
+        """`is_late`: no reply will be recorded, so the last turn's record must tell other workers to look for these."""
+        restorer, records, last = self._restorer, [], len(self.plan.decisions) - 1
+        # A router may send the client's retry to another host, and that retry must work.
+        is_for_any_host = is_late and self._is_reverted and restorer.is_upstream
+        origin = restorer.origin.on_any_host() if is_for_any_host else restorer.origin
+        for position in sorted(self.remedied | ({last} if is_late else set())):
             decision = self.plan.decisions[position]
-            turn = replace(restorer.history.turns[position].turn, fields=tuple(decision.fields))
-            more = {"subject": digest_fields(decision.before_remedy), "thinking_off": decision.thinking_off}
-            records.append(restorer.conversation.new_record(Kind.REMEDY, position, turn, restorer.origin, **more))
+            record = restorer.conversation.new_record(
+                Kind.REMEDY,
+                position,
+                replace(
+                    restorer.history.turns[position].turn, fields=() if decision.reverts else tuple(decision.fields)
+                ),
+                origin,
+                subject=digest_fields(decision.before_remedy) if position in self.remedied else b"",
+                thinking_off=decision.thinking_off,
+                new_ids=dict(decision.new_ids),
+                reverts=decision.reverts,
+                after_remedy=is_late and position == last,
+            )
+            records.append(record)
         return records
 
     def events(self, *, is_accepted: bool, store_is_failing: bool) -> Iterator[tuple[EventKind, int, str]]:
         """What was done, once the last answer has come: each event's kind, count and detail."""
+        if self._is_reverted and is_accepted:
+            yield EventKind.REVERTED, 1, f"{self._restorer.origin} took the request only without our edits"
+            return
         for outcome, count in self.plan.outcomes.items():
             if outcome is not EventKind.RECOVERED:
                 yield outcome, count, "observed only" if self._observe else ""
-        recovered = self.plan.outcomes.get(EventKind.RECOVERED, 0)
+        recovered, complaint = self.plan.outcomes.get(EventKind.RECOVERED, 0), self._complaint or self._answered
         if self._complaint and not is_accepted:
-            yield EventKind.REFUSED, 1, self._explain(self._complaint, store_is_failing)
+            yield EventKind.REFUSED, 1, self.explain(self._complaint, store_is_failing=store_is_failing)
         elif recovered and is_accepted:
-            why = self._explain(self._complaint, store_is_failing) if self._complaint else "as remembered"
+            why = self.explain(complaint, store_is_failing=store_is_failing) if complaint else "as remembered"
             yield EventKind.RECOVERED, recovered, why
-        if self._is_reverted and is_accepted:
-            yield EventKind.REVERTED, 1, f"{self._restorer.origin} took the request only without our edits"
 
-    def _explain(self, complaint: Complaint, store_is_failing: bool) -> str:
-        """Why the vendor did not get what it wanted."""
-        if not self._restorer.is_upstream and complaint.fault is Fault.UNKNOWN:
-            return "the app refused a field that the client echoed"
-        lost = (
-            "the store is failing" if store_is_failing else "no record (expired, never seen here, or another tenant's)"
-        )
-        decisions = self._first_plan.decisions
-        reasons: Counter[str] = Counter()
-        for decision in decisions:
-            if decision.other_origin:
-                reasons[f"issued by {decision.other_origin}"] += 1
-            elif decision.outcome is EventKind.WITHHELD:
-                reasons["left out to keep the order of thinking valid"] += 1
-            elif decision.outcome is EventKind.AMBIGUOUS:
-                reasons["several records fit"] += 1
-            elif not decision.stamp:
-                reasons[lost] += 1
-        why = "; ".join(f"{count} of {len(decisions)} turns: {reason}" for reason, count in reasons.items())
-        observed = "observe=True changes nothing; " if self._observe else ""
-        return f"{self._restorer.origin} answered '{complaint}'; {observed}{why or 'every turn had its record'}"
+    def explain(self, complaint: Complaint, *, store_is_failing: bool) -> str:
+        why = explain(self._restorer, self._first_plan, complaint, store_is_failing=store_is_failing)
+        return why + "; observe=True changes nothing" * self._observe

@@ -1,17 +1,17 @@
 """Which fields a turn should have, given what it has and what was recorded."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
 from ..dialects.base import Dialect
-from ..dialects.field_values import Echo, judge, tokens
+from ..dialects.field_values import Echo, judge, one_alphabet, texts_of, tokens
 from ..dialects.ids import long_id
 from ..dialects.turns import Field, Turn, pair_calls
 from ..events import EventKind
 from ..wire.values import encode
-from .records import Record, call_positions
+from .records import Kind, Record, call_positions
 
 
 def issued_for(turn: Turn, record: Record, dialect: Dialect, *, leads: bool = True) -> list[Field]:
@@ -19,6 +19,8 @@ def issued_for(turn: Turn, record: Record, dialect: Dialect, *, leads: bool = Tr
     fields: Iterable[Field] = record.fields
     if record.dialect != dialect.name:  # one host can serve two APIs
         fields = filter(None, map(dialect.adopt, fields))
+    elif record.kind is not Kind.REMEDY:
+        fields = filter(None, map(dialect.restorable, fields))
     if record.calls == turn.calls:
         return list(fields)
     positions = call_positions(record)
@@ -51,6 +53,14 @@ def without_signed(present: Sequence[Field], record: Record) -> list[Field]:
     """Take out the record's signed values, under whatever name a proxy has put them."""
     signed = set().union(*map(tokens, record.fields)) if present else set()
     return [field for field in present if signed.isdisjoint(tokens(field))]
+
+
+def without_texts_of(present: Sequence[Field], texts: Collection[str]) -> list[Field]:
+    """Take out the fields that hold any of these texts, in whatever form a proxy has put them."""
+    spelled = [one_alphabet(text) for text in texts]
+    return [
+        field for field in present if not any(text in one_alphabet(own) for own in texts_of(field) for text in spelled)
+    ]
 
 
 def chain_marks(fields: Iterable[Field]) -> frozenset[int]:

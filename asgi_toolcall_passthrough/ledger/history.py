@@ -94,6 +94,8 @@ class HistoryReader(Struct, eq=False):
     position: int = 0
     user_turn: int = 0
     has_fields: bool = False
+    last_words: bytes = b""
+    """How the last user message starts."""
     results: list[Result] = field(default_factory=list)
     """Those since the last turn."""
     turns: list[HistoryTurn] = field(default_factory=list)
@@ -137,6 +139,7 @@ class HistoryReader(Struct, eq=False):
             self.format_1_system = digest([self.format_1_system, *entry.content], seed)
         elif role is Role.USER:
             self.user_turn += 1
+            self.last_words = entry.content[0][:256] if entry.content else b""
         else:
             self.results.append(Result(extent, entry.has_tag))
         for piece in entry.content or (b"",):  # piece by piece, as APIs group them differently
@@ -206,7 +209,7 @@ class History:
         self.dialect, self.document, self.opening = dialect, document, opening
         self.turns, self.replies, self.long_ids = reader.turns, reader.replies, reader.long_ids
         self.call_ids, self.has_fields, self.user_turn = reader.call_ids, reader.has_fields, reader.user_turn
-        self.last_results = reader.results
+        self.last_results, self.last_words = reader.results, reader.last_words
         self.prefix = reader.prefix()
         """What comes before the reply."""
 

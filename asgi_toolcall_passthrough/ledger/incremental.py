@@ -18,12 +18,11 @@ from ..dialects.base import Dialect, Role
 from ..wire.document import Document, Span
 from ..wire.values import encode
 from .cache import Cache
+from .decision import Decision
 from .history import History, HistoryReader, Opening, read_entry, read_opening, seed_for, start_reading
 from .matching import Evidence
-from .origins import Origin
 from .plan import Decide, Plan, Planner
-from .records import Kind
-from .restore import Decision, Restorer
+from .restore import Restorer
 
 _TURN_BYTES = 2600
 """About what a turn weighs in memory, with what is decided for it and without its fields."""
@@ -31,18 +30,19 @@ _MARKED_ENTRIES = 12
 """Clients move their cache markers among this many last entries."""
 _BRANCHES = 4
 """How many histories that begin alike are kept apart."""
+_PLANS = 5
+"""How many plans a checkpoint has: one for edge 1, and one for each origin that a router has chosen."""
 _SMALLEST_POWER = 7
 
 
 class _KeptPlan(Struct, frozen=True, eq=False):
     plan: Plan
-    origin: Origin
     ids: list[tuple[str, ...]]
     prompt: bytes
     open: list[int]
-    """The turns whose match is not final, such as those with no record."""
+    """The turns whose decision can still change, such as those with no record."""
     contextual: list[int]
-    """The turns that are not known by an id of their own, so that another system prompt can change their match."""
+    """The turns for which another system prompt can change the decision: all but this origin's, by their own ids."""
     size: int
     may_change: bool = False
     """There was reason to think that its open turns can have records."""
@@ -57,7 +57,7 @@ class _Checkpoint(Struct, frozen=True, eq=False):
     length: int
     digest: bytes
     continues: str
-    plans: Mapping[Kind, _KeptPlan]
+    plans: Mapping[object, _KeptPlan]
 
     @property
     def size(self) -> int:
@@ -121,7 +121,7 @@ class IncrementalPlanner(Planner):
 
         def may_have_changed() -> bool:
             # Without this test, a vendor that issues no state would have all of its turns looked up on every request.
-            is_echoed = restorer.is_upstream and (history.has_fields or restorer.may_carry)
+            is_echoed = restorer.is_upstream and (history.has_fields or restorer.may_carry or restorer.may_take_back)
             return kept.may_change or bool(kept.plan.last_stamp) or is_echoed or has_records()
 
         is_checked = may_have_changed()
@@ -135,27 +135,27 @@ class IncrementalPlanner(Planner):
         is_stale = (
             not all(map(_are_alike, checked, [kept.plan.decisions[position] for position in again]))
             or (kept.open and not is_checked and may_have_changed())
-            or any(each.match.record.after_remedy for each in new if each.match.record)
+            or any(each.follows_remedy for each in new)
         )
         if is_stale:
             kept, new = _empty_plan(restorer), await decide(range(count), (), False)
         elif is_checked:
-            still_open = [position for position, each in zip(again, checked, strict=True) if not each.match.is_final]
+            still_open = [position for position, each in zip(again, checked, strict=True) if _is_open(each, restorer)]
             kept = replace(kept, open=still_open, prompt=history.opening.undated)
         if history.checkpoint is None:
             return kept.plan.extended(restorer, new)
         shared = len(history.checkpoint.reader.turns) - len(kept.plan.decisions)
         kept = _extended(kept, restorer, new[:shared], may_change=may_have_changed())
-        self._keep(history, history.checkpoint, {**history.checkpoint.plans, restorer.kind: kept})
+        others = _other_plans(history.checkpoint, restorer)
+        self._keep(history, history.checkpoint, dict([*others[1 - _PLANS :], (_plan_key(restorer), kept)]))
         return kept.plan.extended(restorer, new[shared:]) if new[shared:] else kept.plan
 
     def forget_plan(self, restorer: Restorer) -> None:
         history = restorer.history
         if isinstance(history, _ResumableHistory) and history.checkpoint:
-            others = {kind: kept for kind, kept in history.checkpoint.plans.items() if kind is not restorer.kind}
-            self._keep(history, history.checkpoint, others)
+            self._keep(history, history.checkpoint, dict(_other_plans(history.checkpoint, restorer)))
 
-    def _keep(self, history: _ResumableHistory, checkpoint: _Checkpoint, plans: Mapping[Kind, _KeptPlan]) -> None:
+    def _keep(self, history: _ResumableHistory, checkpoint: _Checkpoint, plans: Mapping[object, _KeptPlan]) -> None:
         new = history.checkpoint = replace(checkpoint, plans=plans)
         old_key, old = history.replaces or (history.key, None)
         if old_key != history.key:
@@ -220,24 +220,38 @@ def _finish(
 
 
 def _empty_plan(restorer: Restorer) -> _KeptPlan:
-    return _KeptPlan(Plan(), restorer.origin, [], restorer.history.opening.undated, [], [], 0)
+    return _KeptPlan(Plan(), [], restorer.history.opening.undated, [], [], 0)
+
+
+def _plan_key(restorer: Restorer) -> object:
+    return restorer.origin, restorer.may_take_back
+
+
+def _other_plans(checkpoint: _Checkpoint, restorer: Restorer) -> list[tuple[object, _KeptPlan]]:
+    own = _plan_key(restorer)
+    return [pair for pair in checkpoint.plans.items() if pair[0] != own]
 
 
 def _kept_plan(history: _ResumableHistory, restorer: Restorer) -> _KeptPlan:
-    """The same bytes can go to another origin, or stand for turns that the client knows by other ids."""
-    kept = history.checkpoint.plans.get(restorer.kind) if history.checkpoint else None
-    if kept and kept.origin == restorer.origin and kept.ids == restorer.conversation.ids[: len(kept.ids)]:
+    """The same bytes can stand for turns that the client knows by other ids."""
+    kept = history.checkpoint.plans.get(_plan_key(restorer)) if history.checkpoint else None
+    if kept and kept.ids == restorer.conversation.ids[: len(kept.ids)]:
         return kept
     return _empty_plan(restorer)
 
 
 def _turns_to_check(kept: _KeptPlan, history: History) -> list[int]:
     if kept.prompt != history.opening.undated:
-        return kept.contextual.copy()
+        return sorted({*kept.contextual, *kept.open})
     # The record of the next turn may name another twin for the last one that is kept.
     last = len(kept.plan.decisions) - 1
     is_due = kept.contextual[-1:] == [last] and kept.open[-1:] != [last]
     return [*kept.open, last] if is_due else kept.open.copy()
+
+
+def _is_open(decision: Decision, restorer: Restorer) -> bool:
+    # What is taken back depends on the client's request, which is not among the bytes that a checkpoint covers.
+    return not decision.match.is_final or (restorer.may_take_back and (not decision.stamp or decision.reverts > 0))
 
 
 def _are_alike(one: Decision, other: Decision) -> bool:
@@ -260,7 +274,8 @@ def _extended(kept: _KeptPlan, restorer: Restorer, decisions: Sequence[Decision]
         plan=plan,
         may_change=may_change,
         ids=restorer.conversation.ids[: len(plan.decisions)],
-        open=kept.open + [position for position, each in new if not each.match.is_final],
-        contextual=kept.contextual + [position for position, each in new if each.match.evidence is not Evidence.OWN_ID],
+        open=kept.open + [position for position, each in new if _is_open(each, restorer)],
+        contextual=kept.contextual
+        + [position for position, each in new if each.match.evidence is not Evidence.OWN_ID or each.other_origin],
         size=kept.size + 2 * sum(map(len, patches)) + (len(encode(unpatched)) if unpatched else 0),
     )

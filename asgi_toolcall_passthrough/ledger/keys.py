@@ -106,6 +106,12 @@ class Conversation:
     def input(self, position: int) -> bytes:
         return digest((self.history.opening.undated, self._prefix(position).everything))
 
+    def is_input_of(self, record: Record, position: int) -> bool:
+        """Whether the record was made in the very conversation that comes before this turn."""
+        if record.input:
+            return record.input == self.input(position)
+        return record.format_1_input == self.format_1_input(position)
+
     def format_1_input(self, position: int) -> Format1Input:
         prefix = self._prefix(position)
         return Format1Input(prefix.format_1_conversation, self.history.opening.exact + prefix.format_1_system)

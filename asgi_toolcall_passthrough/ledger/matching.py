@@ -1,6 +1,6 @@
 """Choose each turn's record among those that its keys lead to. A wrong value is worse than none, so nothing guesses."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from enum import Enum, auto
 from typing import TypeVar
 
@@ -53,38 +53,40 @@ class _Fit(Struct, gc=False):
     """The key's list is full, so older records may have left it."""
 
 
-def named_by_id(records: Iterable[Record], ids: Sequence[str], kind: Kind) -> list[Record]:
-    """Those that were made with one of these long ids, of this kind or by edge 3."""
-    return [record for record in records if record.kind in (kind, Kind.ISSUED) and _has_id(record, ids)]
+def named_by_id(records: Iterable[Record], ids: Sequence[str], kinds: Set[Kind]) -> list[Record]:
+    """Those that were made with one of these long ids, of these kinds or by edge 3."""
+    return [
+        record for record in records if (record.kind in kinds or record.kind is Kind.ISSUED) and _has_id(record, ids)
+    ]
 
 
 def _has_id(record: Record, ids: Sequence[str]) -> bool:
     return bool(record.calls) and (record.calls[0].id == ids[0] or not call_positions(record).keys().isdisjoint(ids))
 
 
-def is_enough(records: Sequence[Record], conversation: Conversation, position: int, kind: Kind) -> bool:
+def is_enough(records: Sequence[Record], conversation: Conversation, position: int, kinds: Set[Kind]) -> bool:
     """Whether these records, which are under a turn's first long id, make its other keys needless.
 
     A vendor's long id is random. One that only the client's side has seen may be a proxy's hash of the call.
     """
-    own = named_by_id(records, conversation.ids[position], kind)
+    own = named_by_id(records, conversation.ids[position], kinds)
     return any(record.kind is Kind.ISSUED for record in own) or (
-        kind is not Kind.ROUNDS and any(record.input == conversation.input(position) for record in own)
+        Kind.ROUNDS not in kinds and any(record.input == conversation.input(position) for record in own)
     )
 
 
 class Matcher:
-    """Finds records of one kind. Of several that fit, it takes one that `is_preferred`, such as this vendor's own."""
+    """Finds records of some kinds. Of several that fit, it takes one that `is_preferred`, such as this vendor's own."""
 
     def __init__(
-        self, conversation: Conversation, found: Found, kind: Kind, is_preferred: Callable[[Record], bool]
+        self, conversation: Conversation, found: Found, kinds: Set[Kind], is_preferred: Callable[[Record], bool]
     ) -> None:
-        self._conversation, self._found, self._kind, self._is_preferred = conversation, found, kind, is_preferred
-        self._kinds = {record.kind for records in found.values() for record in records}
+        self._conversation, self._found, self._kinds, self._is_preferred = conversation, found, kinds, is_preferred
+        self._kinds_found = {record.kind for records in found.values() for record in records}
 
     def match(self, lookups: Sequence[Lookup], earlier: Sequence[Match] = ()) -> list[Match]:
         """`lookups` are in the order of their turns. `earlier` has the matches of any turns that they leave out."""
-        if not self._kinds:
+        if not self._kinds_found:
             return [Match()] * len(lookups)
 
         # Forwards, since what an anchor proves depends on the turn that it is in.
@@ -111,8 +113,8 @@ class Matcher:
         """The strongest evidence first."""
         ids = self._conversation.ids[lookup.position]
         for key in lookup.by_id:
-            if own := named_by_id(self._found[key], ids, self._kind):
-                fit = self._by_own_id(lookup.position, [record for record in own if record.kind is self._kind])
+            if own := named_by_id(self._found[key], ids, self._kinds):
+                fit = self._by_own_id(lookup.position, [record for record in own if record.kind in self._kinds])
                 is_used_again = len(own) > 1 and (fit.is_tie or len(self._found[key]) >= VALUES_PER_KEY)
                 if not (is_used_again and lookup.by_input):
                     return [fit]
@@ -129,19 +131,16 @@ class Matcher:
         return [fit for fit in fits if fit.records] or self._by_format_1_rules(lookup)
 
     def _under(self, keys: Iterable[Key]) -> list[Record]:
-        records = {record.stamp: record for key in keys for record in self._found[key] if record.kind is self._kind}
+        records = {record.stamp: record for key in keys for record in self._found[key] if record.kind in self._kinds}
         return [records[stamp] for stamp in sorted(records, reverse=True)]
 
     def _preferred(self, records: Sequence[Record]) -> Sequence[Record]:
         return _narrowed(records, self._is_preferred)
 
     def _by_own_id(self, position: int, records: Sequence[Record]) -> _Fit:
-        if len(records) > 1:  # a field came after the turn's end, or the vendor used an id again
-            own_input, format_1_input = self._conversation.input(position), self._conversation.format_1_input(position)
-            records = _narrowed(
-                records, lambda record: record.input == own_input or record.format_1_input == format_1_input
-            )
+        if len(records) > 1:  # one from each side of the proxy, or a field came late, or the id was used again
             records = self._preferred(records)
+            records = _narrowed(records, lambda record: self._conversation.is_input_of(record, position))
         return _Fit(Evidence.OWN_ID, records, not _are_twins(records))
 
     def _by_anchor(self, position: int, anchor: Anchor, *, is_known: bool) -> _Fit:
@@ -179,7 +178,7 @@ class Matcher:
             return Match(next(iter(fits[0].records), None), Evidence.OWN_ID, is_final=True, vouches_for_id=True)
         candidates = [(fit, record) for fit in fits for record in fit.records]
         turn = self._conversation.history.turns[position].turn
-        pointed_out = [each for each in candidates if each[1].stamp == named]
+        pointed_out = [each for each in candidates if each[1].turn_stamp == named]
         if turn.fields and len(candidates) > 1:
             pointed_out = [each for each in candidates if _is_echoed(each[1], turn)] or pointed_out
         sure = pointed_out or [(fit, record) for fit, record in candidates if not fit.is_tie]
@@ -187,12 +186,12 @@ class Matcher:
             return Match(is_tie=True)
         fit, record = sure[0] if len(sure) == 1 else _narrowed(sure, lambda each: self._is_preferred(each[1]))[0]
         has_twins = len(fit.records) > 1 or fit.may_have_more
-        is_final = fit.evidence is Evidence.OWN_ID or record.stamp == named
+        is_final = fit.evidence is Evidence.OWN_ID or record.turn_stamp == named
         return Match(record, fit.evidence, False, has_twins, is_final, vouches)
 
     def about_turn(self, lookup: Lookup, kind: Kind) -> list[Record]:
         """Any records of another kind that are about this reply. Their own content tells whether they apply."""
-        if kind not in self._kinds:
+        if kind not in self._kinds_found:
             return []
         reply = self._conversation.history.replies[lookup.position]
         by_anchor = lookup.anchor.key if lookup.anchor else None
@@ -210,7 +209,10 @@ def _narrowed(items: Sequence[T], test: Callable[[T], bool]) -> Sequence[T]:
 
 
 def _are_twins(records: Sequence[Record]) -> bool:
-    return len(records) < 2 or all(records[0].is_twin_of(other) for other in records[1:])
+    """Or about one turn."""
+    return len(records) < 2 or all(
+        records[0].is_twin_of(other) or records[0].turn_stamp == other.turn_stamp for other in records[1:]
+    )
 
 
 def _vouch_for_id(fits: Sequence[_Fit]) -> bool:

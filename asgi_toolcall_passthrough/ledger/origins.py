@@ -6,11 +6,32 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 _LEADING_LETTERS = re.compile(r"[^\W\d_]*")
+_CLAUDES = ("claude", "opus", "sonnet", "haiku")
+_OTHERS = ("deepseek", "gemini", "gemma", "glm", "gpt", "grok", "kimi", "llama", "mimo", "minimax", "mistral", "qwen")
+_WELL_KNOWN = re.compile("|".join(_CLAUDES + _OTHERS))
+
+
+def family_of(model: str) -> str:
+    """The leading letters of its name. An ARN tells no family, so it stands for itself."""
+    if model.startswith("arn:"):
+        return model
+    letters = _LEADING_LETTERS.match(model.rpartition("/")[2].lower())
+    return letters[0] if letters else ""
+
+
+def family_behind(name: str, home_family: str) -> str:
+    """The family of a model that no tap saw. Its name may be a proxy's alias, such as `prod-sonnet` or `smart`."""
+    if found := _WELL_KNOWN.search(name.lower()):
+        return "claude" if found[0] in _CLAUDES else found[0]
+    return home_family or family_of(name)
 
 
 class Origin(NamedTuple):
     host: str
     family: str
+
+    def on_any_host(self) -> "Origin":
+        return Origin("*", self.family)
 
     def __str__(self) -> str:
         return f"{self.host} ({repr(self.family[:40])[1:-1]})"  # a client may choose the model's name
@@ -29,8 +50,7 @@ class Origins:
             if any(fnmatchcase(address, pattern) or fnmatchcase(host, pattern) for pattern in group):
                 address = group[0]
                 break
-        family = _LEADING_LETTERS.match(model.rpartition("/")[2].lower())
-        return Origin(address, family[0] if family else "")
+        return Origin(address, family_of(model))
 
     def current_name(self, origin: Origin) -> Origin:
         """The name of an origin that may have been recorded before its group was declared."""

@@ -1,6 +1,6 @@
 """The decisions for all turns of a request, and the body that they make."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from copy import copy
 
 from msgspec import Struct, field
@@ -8,9 +8,10 @@ from msgspec import Struct, field
 from ..dialects.base import Dialect
 from ..events import EventKind
 from ..wire.document import Document, Patches
+from .decision import NO_IDS, Decision
 from .history import History, Result, read_history
 from .matching import Match
-from .restore import Decision, Restorer
+from .restore import Restorer
 
 
 class Plan(Struct, eq=False):
@@ -23,25 +24,32 @@ class Plan(Struct, eq=False):
     last_stamp: int = 0
     """Of the last record that a turn is given."""
     kept_thinking: list[frozenset[int]] = field(default_factory=list)
-    adds_thinking: bool = False
+    added_thinking: list[frozenset[int]] = field(default_factory=list)
     unbroken_from: int = 0
     """From this turn on, each record follows the one before it."""
     thinking_off_in: int = -1
     """The last user turn that needs thinking to be off."""
+    new_ids: Mapping[str, str] = NO_IDS
+    """Those of the last turn with calls, for the results that follow it."""
+    reverts: int = 0
 
     def extended(self, restorer: Restorer, decisions: Iterable[Decision]) -> "Plan":
         """A new plan, with the decisions for the next turns."""
         plan = copy(self)
         plan.decisions, plan.matches, plan.patches = self.decisions.copy(), self.matches.copy(), self.patches.copy()
         plan.outcomes, plan.kept_thinking = self.outcomes.copy(), self.kept_thinking.copy()
+        plan.added_thinking = self.added_thinking.copy()
         for decision in decisions:
             plan._add(restorer, decision)
         return plan
 
     def _add(self, restorer: Restorer, decision: Decision) -> None:
         placed = restorer.history.turns[len(self.decisions)]
-        if restorer.is_upstream:
-            _untag(restorer, placed.results_before, self.patches)
+        self._rename_results(restorer, placed.results_before, self.patches)
+        if placed.turn.calls:
+            self.new_ids = decision.new_ids
+        if decision.reverts > self.reverts:
+            self.reverts = decision.reverts
         if decision.patch is not None:
             self.patches.add(placed.extent, decision.patch)
         if decision.outcome:
@@ -49,7 +57,7 @@ class Plan(Struct, eq=False):
         if decision.keeps:
             self.kept_thinking.append(decision.keeps)
         if decision.adds:
-            self.adds_thinking = True
+            self.added_thinking.append(decision.adds)
         if decision.thinking_off:
             self.thinking_off_in = placed.user_turn
         if decision.stamp and (record := decision.match.record):
@@ -64,7 +72,7 @@ class Plan(Struct, eq=False):
 
         `our_thinking`: marks of the blocks that we put in earlier. A client that kept others chose which to keep.
         """
-        if not self.adds_thinking:
+        if not self.added_thinking:
             return self
         is_on_purpose = not all(marks <= our_thinking for marks in self.kept_thinking)
         first = len(self.decisions) if is_on_purpose else self.unbroken_from
@@ -76,16 +84,16 @@ class Plan(Struct, eq=False):
     def body(self, restorer: Restorer) -> bytes:
         """The request's own body, as the same object, if nothing changes."""
         history, patches = restorer.history, self.patches
-        if restorer.is_upstream and any(result.has_tag for result in history.last_results):
-            _untag(restorer, history.last_results, patches := patches.copy())
+        if self.new_ids or any(result.has_tag for result in history.last_results):
+            self._rename_results(restorer, history.last_results, patches := patches.copy())
         body = history.document.patched(patches)
         return history.dialect.without_thinking(body) if self.thinking_off_in == history.user_turn else body
 
-
-def _untag(restorer: Restorer, results: Sequence[Result], patches: Patches) -> None:
-    for result in results:
-        if result.has_tag:
-            patches.add(result.extent, b",".join(restorer.untagged(result.extent)))
+    def _rename_results(self, restorer: Restorer, results: Sequence[Result], patches: Patches) -> None:
+        writer = restorer.writer
+        for result in results:
+            if self.new_ids or (result.has_tag and writer.takes_tags_off):
+                patches.add(result.extent, b",".join(writer.with_ids(result.extent, self.new_ids)))
 
 
 Decide = Callable[[Sequence[int], Sequence[Match], bool], Awaitable[list[Decision]]]

@@ -19,13 +19,15 @@ class Kind(IntEnum):
     ISSUED = 0
     """Seen at edge 3, and restored at edge 2."""
     SHOWN = 1
-    """Seen at edge 4 for want of a tapped call, and restored at edge 1."""
+    """Seen at edge 4 for want of a tapped call. Restored at edge 1, and at edge 2 for the same family."""
     ADDED = 2
     """Names the fields that edge 4 gave the client."""
     REMEDY = 3
     """The fields with which the vendor took a turn that it had refused."""
     ROUNDS = 4
     """The gateway loop's rounds that the client did not see."""
+    PASSED_ON = 5
+    """What the client was shown of a tapped reply, if the `ISSUED` record does not say. Restored at edge 1."""
 
 
 class Format1Input(NamedTuple):
@@ -51,6 +53,16 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     subject: bytes = b""
     """For a remedy, a digest of the fields that were refused."""
     thinking_off: bool = False
+    new_ids: dict[str, str] = {}
+    """For a remedy, the call ids that the vendor took in place of the turn's own."""
+    reverts: int = 0
+    """How many times its conversation has had to do without our additions."""
+    shown_on: Origin | None = None
+    """For `ISSUED`, the route on which the client was shown all of it."""
+    issued_as: int = 0
+    """For `PASSED_ON`, the stamp of the `ISSUED` record."""
+    model: str = ""
+    """For `SHOWN`, the model that the reply named."""
 
     # Digests, which `keys.py` explains. A record of format 1 has none.
     reply: bytes = b""
@@ -58,6 +70,11 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     messages_since_anchor: bytes = b""
     prompts_since_anchor: bytes = b""
     caller: bytes = b""
+
+    @property
+    def turn_stamp(self) -> int:
+        """What the next turn's `parent` calls it, on either side of the proxy."""
+        return self.issued_as or self.stamp
 
     def is_twin_of(self, other: "Record") -> bool:
         """Twins are the same reply to the same input."""
@@ -83,7 +100,7 @@ _last_stamp = 0
 
 
 def new_stamp() -> int:
-    """The time, but never the same twice: some clocks tick in milliseconds."""
+    """The time, but never the same twice: some clocks tick in milliseconds. One is left free for a correction."""
     global _last_stamp
-    _last_stamp = stamp = max(time.time_ns(), _last_stamp + 1)
+    _last_stamp = stamp = max(time.time_ns(), _last_stamp + 2)
     return stamp

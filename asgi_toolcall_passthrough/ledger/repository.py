@@ -7,7 +7,7 @@ is never remembered beyond one request.
 """
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import NamedTuple
 
 from ..events import EventKind
@@ -64,10 +64,16 @@ class Records:
         self._markers: dict[Kind, bool] = {}
 
     async def look_up(
-        self, conversation: Conversation, positions: Iterable[int], kind: Kind, *, trusts_cache: bool
+        self,
+        conversation: Conversation,
+        positions: Iterable[int],
+        kinds: Set[Kind],
+        *,
+        trusts_cache: bool,
+        rereads_last: bool = False,
     ) -> tuple[list[Lookup], Found]:
         """The records of some turns, in one read at most."""
-        now = time.monotonic()
+        now, reread = time.monotonic(), len(conversation.ids) - 1 if rereads_last else None
         lookups: list[Lookup] = []
         found: dict[Key, Sequence[Record]] = {}
         wanted: list[Key] = []
@@ -75,9 +81,9 @@ class Records:
             ids = conversation.ids[position]
             cached = self._cached(key := id_key(ids[0])) if ids else None
             records = [each.record for each in cached.opened] if cached else []
-            if cached and is_enough(records, conversation, position, kind):
+            if cached and is_enough(records, conversation, position, kinds):
                 lookups.append(Lookup(position, (key,)))
-                if trusts_cache and cached.trusted_until > now:
+                if trusts_cache and position != reread and cached.trusted_until > now:
                     found[key] = records
                     continue
             else:
@@ -151,6 +157,7 @@ class Records:
             secrets = [secret_key(self._tenant, key) for key in new.keys]
             sealed = seal(new.record, secrets)
             entries.append(Entry([name_in(secret) for secret in secrets], sealed))
+            self._sealed[new.record.stamp] = sealed, secrets[0]
             opened = _Opened(new.record, nonce_of(sealed), len(sealed), is_unconfirmed=True)
             for key in new.keys[:_CACHED_KEYS]:
                 cached = self._cached(key)
@@ -164,7 +171,7 @@ class Records:
         await self._repository.store.write(entries)
 
     async def add_keys(self, additions: Sequence[tuple[Record, Sequence[Key]]]) -> None:
-        """Let more keys lead to records that this request has read."""
+        """Let more keys lead to records that this request has read or written."""
         entries = []
         for record, keys in additions:
             if record.stamp in self._sealed:

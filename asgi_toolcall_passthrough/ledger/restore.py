@@ -1,125 +1,161 @@
 """Decide, turn by turn, what a request should hold."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
-from ..dialects.ids import long_id, without_tag
+from ..dialects.field_values import strings, texts_of
+from ..dialects.ids import long_id, plain_id, without_tag
 from ..dialects.turns import Field, Turn
 from ..events import EventKind
-from ..wire.document import Extent
+from ..wire.values import parse
+from .decision import Decision, Writer
 from .echoes import find_echoes, ids_on_either_side
-from .fields import chain_marks, digest_fields, issued_for, merge, without_signed
+from .fields import digest_fields, issued_for, merge, without_signed, without_texts_of
 from .history import History
 from .keys import Conversation, Lookup
 from .matching import Evidence, Found, Match, Matcher
-from .origins import Origin, Origins
+from .origins import Origin, Origins, family_behind
 from .records import Kind, Record, call_positions
 
-_NO_MARKS: frozenset[int] = frozenset()
+GIVE_UP_AFTER = 2
+"""A conversation that has had to do without our additions this many times gets no more, unless the vendor asks."""
+_UPSTREAM_KINDS = frozenset({Kind.ISSUED, Kind.SHOWN})
+_CLIENT_KINDS = _UPSTREAM_KINDS | {Kind.PASSED_ON}
 
 
-class Decision(Struct, gc=False):
-    """What to do with one turn. Once `Restorer.written` has returned it, it is never changed."""
+class ClientSide(Struct, frozen=True):
+    """What edge 2 knows of edge 1, when the proxy has written a request of its own."""
 
-    match: Match
-    fields: Sequence[Field]
-    """What the turn is sent with."""
-    outcome: EventKind | None = None
-    recorded: Sequence[Field] = ()
-    """What this vendor issued for it."""
-    before_remedy: Sequence[Field] = ()
-    """What it would be sent with if no remedy were known."""
-    thinking_off: bool = False
-    other_origin: Origin | None = None
-    """Whose record it has, if not this vendor's."""
-    stamp: int = 0
-    """Of the record that the turn is given."""
-    patch: bytes | None = None
-    """Its entries, if they change."""
-    keeps: frozenset[int] = _NO_MARKS
-    """Marks of the thinking blocks that the turn came with, and that stay."""
-    adds: frozenset[int] = _NO_MARKS
+    history: History
+    decisions: Sequence[Decision] = ()
+    """Those of edge 1, if it added anything."""
 
 
 class Restorer:
-    """Decides for one request to one origin. `client` is the client's request, which is `history` itself at edge 1."""
+    """Decides for one request to one origin. At edge 1, a route and a model's name stand in for the origin."""
 
     def __init__(
-        self, history: History, client: History | None, origin: Origin, origins: Origins, *, is_upstream: bool
+        self, history: History, client: ClientSide | None, origin: Origin, origins: Origins, *, is_upstream: bool
     ) -> None:
         self.history, self.origin, self.is_upstream = history, origin, is_upstream
-        self.kind = Kind.ISSUED if is_upstream else Kind.SHOWN
-        """Of the records that it restores."""
-        self._client = client if client is not history else None
-        self._origins = origins
-        self.conversation = Conversation(history, ids_on_either_side(history, self._client))
-
-    @property
-    def may_carry(self) -> bool:
-        """Whether the client sent fields that the proxy may have dropped."""
-        return bool(self._client and self._client.has_fields)
+        self.kinds = _UPSTREAM_KINDS if is_upstream else _CLIENT_KINDS
+        """Of the records that it looks for."""
+        self.conversation = Conversation(history, ids_on_either_side(history, client.history if client else None))
+        self.writer = Writer(history, takes_tags_off=is_upstream)
+        self.may_carry = bool(client and client.history.has_fields)
+        """The client sent fields that the proxy may have dropped."""
+        self.may_take_back = bool(client and client.decisions)
+        """Edge 1 added fields, before the proxy chose where to send them."""
+        self._client, self._origins = client, origins
 
     def decide(self, lookups: Sequence[Lookup], found: Found, earlier: Sequence[Match]) -> list[Decision]:
-        matcher = Matcher(self.conversation, found, self.kind, self._is_own)
+        matcher = Matcher(self.conversation, found, self.kinds, self._is_for_here)
         matches = matcher.match(lookups, earlier)
         return [self._decide(lookup, match, matcher) for lookup, match in zip(lookups, matches, strict=True)]
+
+    # Where a value may go
 
     def _is_own(self, record: Record) -> bool:
         return record.origin == self.origin or self._origins.current_name(record.origin) == self.origin
 
+    def _is_for_here(self, record: Record) -> bool:
+        if not self.is_upstream:  # only what the client was shown: the call may go where no tap sees it
+            return self.origin in (record.origin, record.shown_on) or (record.kind is Kind.ISSUED and not record.fields)
+        return self._is_own(record) or self._is_same_family(record)
+
+    def _is_same_family(self, record: Record) -> bool:
+        family = record.origin.family
+        if record.kind is Kind.SHOWN:
+            dialect = self._client.history.dialect if self._client else self.history.dialect
+            family = family_behind(
+                record.model or family, dialect.home_family if dialect.name == record.dialect else ""
+            )
+        return bool(family) and family == self.origin.family
+
+    def _may_restore(self, record: Record, position: int) -> bool:
+        if not self.is_upstream or self._is_own(record):
+            return self._is_for_here(record)
+        # Reasoning repeats the conversation, and a guardrail may have masked that for this host.
+        return self._is_same_family(record) and self.conversation.is_input_of(record, position)
+
+    # One turn
+
     def _decide(self, lookup: Lookup, match: Match, matcher: Matcher) -> Decision:
-        turn, dialect = self.history.turns[lookup.position].turn, self.history.dialect
-        if match.record and self._is_own(match.record):
-            decision = self._from_own_record(turn, match, match.record)
-        elif match.record:
-            decision = self._from_other_origin(turn, match, match.record)
+        position, record = lookup.position, match.record
+        turn, dialect = self.history.turns[position].turn, self.history.dialect
+        if record and self._may_restore(record, position):
+            decision = self._from_record(turn, match, record)
         else:
-            decision = self._without_record(lookup.position, turn, match)
+            decision = self._without_edge_1(position, match)
+            if record:
+                self._withhold(decision, record)
+            else:
+                self._carry(decision, position)
+        if record and record.origin != self.origin and self.is_upstream and not self._is_own(record):
+            decision.other_origin = record.origin
+            decision.new_ids = self._ids_for_calls_without(turn, position)
 
         if not self.is_upstream and turn.fields and (added := matcher.about_turn(lookup, Kind.ADDED)):
             slots = {field.slot for field in issued_for(turn, added[0], dialect)}
             decision.fields = [field for field in decision.fields if field.slot not in slots]
 
         decision.before_remedy = decision.fields
+        if record and record.reverts and decision.recorded:
+            decision = self.reverted(position, decision, record.reverts)
         for remedy in matcher.about_turn(lookup, Kind.REMEDY):
             # It stands for the very fields that were refused, so it lapses when the real value turns up.
-            if self._is_own(remedy) and remedy.subject == digest_fields(decision.fields):
-                decision.fields, decision.outcome = issued_for(turn, remedy, dialect), EventKind.RECOVERED
-                decision.thinking_off = remedy.thinking_off
+            is_for_here = self._is_own(remedy) or (self.is_upstream and remedy.origin == self.origin.on_any_host())
+            if is_for_here and remedy.subject == digest_fields(decision.before_remedy):
+                decision = self._with_remedy(position, decision, remedy)
                 break
-        return self.written(lookup.position, decision)
+        decision.follows_remedy = bool(record and record.after_remedy) or any(
+            remedy.after_remedy for remedy in matcher.about_turn(lookup, Kind.REMEDY)
+        )
+        return self.writer.written(position, decision)
 
-    def _from_own_record(self, turn: Turn, match: Match, record: Record) -> Decision:
+    def _from_record(self, turn: Turn, match: Match, record: Record) -> Decision:
         leads = self._leads(turn, record)
         recorded = issued_for(turn, record, self.history.dialect, leads=leads)
         fields, outcome = merge(turn.fields, recorded, certain=match.evidence is Evidence.OWN_ID)
-        return Decision(match, fields, outcome if recorded else None, recorded, stamp=record.stamp if leads else 0)
+        return Decision(match, fields, outcome if recorded else None, recorded, stamp=record.turn_stamp if leads else 0)
 
-    def _from_other_origin(self, turn: Turn, match: Match, record: Record) -> Decision:
-        fields, outcome = list(turn.fields), EventKind.WITHHELD if record.fields else None
+    def _withhold(self, decision: Decision, record: Record) -> None:
+        decision.outcome = decision.outcome or (EventKind.WITHHELD if record.fields else None)
+        if not self.is_upstream:
+            decision.other_origin = record.origin if record.kind is not Kind.ISSUED else record.shown_on
+            return
         theirs = self._origins.current_name(record.origin)
-        if self.is_upstream and theirs.host != self.origin.host and theirs.family != self.origin.family:
-            fields = without_signed(turn.fields, record)
-            outcome = EventKind.REMOVED if len(fields) < len(turn.fields) else outcome
-        return Decision(match, fields, outcome, other_origin=record.origin)
+        if record.kind is Kind.ISSUED and theirs.host != self.origin.host and theirs.family != self.origin.family:
+            unsigned = without_signed(decision.fields, record)
+            if len(unsigned) < len(decision.fields):
+                decision.fields, decision.outcome = unsigned, EventKind.REMOVED
 
-    def _without_record(self, position: int, turn: Turn, match: Match) -> Decision:
-        """Carry across the proxy a signature that the client echoed. No other text of the client's crosses."""
+    def _carry(self, decision: Decision, position: int) -> None:
+        """Take across the proxy a signature that the client echoed. No other text of the client's crosses."""
         if self._client and self.may_carry and (echo := self._echoes[position]) is not None:
-            signatures = filter(None, map(self.history.dialect.adopt, self._client.turns[echo].turn.fields))
-            fields, outcome = merge(turn.fields, list(signatures), certain=False)
+            signatures = filter(None, map(self.history.dialect.adopt, self._client.history.turns[echo].turn.fields))
+            fields, outcome = merge(decision.fields, list(signatures), certain=False)
             if outcome is not EventKind.INTACT:
-                return Decision(match, fields, EventKind.CARRIED)
-        if match.is_tie:
-            return Decision(match, turn.fields, EventKind.AMBIGUOUS)
-        return Decision(match, turn.fields, EventKind.NOT_FOUND if self.is_upstream else None)
+                decision.fields, decision.outcome = fields, EventKind.CARRIED
+        if not decision.outcome and (decision.match.is_tie or self.is_upstream):
+            decision.outcome = EventKind.AMBIGUOUS if decision.match.is_tie else EventKind.NOT_FOUND
 
-    @cached_property
-    def _echoes(self) -> Sequence[int | None]:
-        return find_echoes(self.history, self._client) if self._client else ()
+    def _with_remedy(self, position: int, decision: Decision, remedy: Record) -> Decision:
+        if remedy.reverts:
+            return self.reverted(position, decision, remedy.reverts)
+        fields = issued_for(self.history.turns[position].turn, remedy, self.history.dialect)
+        remedied = replace(decision, fields=fields, outcome=EventKind.RECOVERED, reverts=0)
+        remedied.thinking_off, remedied.new_ids = remedy.thinking_off, remedy.new_ids or decision.new_ids
+        return remedied
+
+    def _ids_for_calls_without(self, turn: Turn, position: int) -> Mapping[str, str]:
+        """Without our tag these calls have no id, which only the vendor that made them is sure to take."""
+        if self.history.dialect.no_id != "":
+            return {}
+        return {call.id: plain_id(call.id, position) for call in turn.calls if call.id and not without_tag(call.id)}
 
     def _leads(self, turn: Turn, record: Record) -> bool:
         """If a reply's calls were split over several turns, the first one gets what belonged to them all."""
@@ -132,38 +168,53 @@ class Restorer:
     def _long_ids(self) -> set[str]:
         return {each for ids in self.conversation.ids for each in ids}
 
-    def untagged(self, extent: Extent) -> list[Raw]:
-        dialect = self.history.dialect
-        return [dialect.with_ids(entry, without_tag) for entry in self.history.document.entries_in(extent)]
+    @cached_property
+    def _echoes(self) -> Sequence[int | None]:
+        return find_echoes(self.history, self._client.history) if self._client else ()
 
-    def written(self, position: int, decision: Decision) -> Decision:
-        """Fill in the bytes that give the turn `decision.fields` and, upstream, the vendor's own ids."""
-        history = self.history
-        placed = history.turns[position]
-        turn, has_tag = placed.turn, placed.has_tag and self.is_upstream
-        decision.patch, decision.keeps, decision.adds = None, _NO_MARKS, _NO_MARKS
-        has_other_fields = tuple(decision.fields) != turn.fields
-        if has_tag or has_other_fields:
-            entries = self.untagged(placed.extent) if has_tag else history.document.entries_in(placed.extent)
-            edited = history.dialect.write_turn(entries, turn, decision.fields) if has_other_fields else entries
-            if has_tag or edited is not entries:
-                decision.patch = b",".join(edited)
-            if edited is entries and has_other_fields and decision.outcome is not EventKind.RECOVERED:
-                decision.fields, decision.outcome = turn.fields, EventKind.WITHHELD  # they have no valid place here
-        if any(field.chained for field in decision.fields):
-            had = {field.slot for field in turn.fields}
-            decision.keeps = chain_marks(field for field in decision.fields if field in turn.fields)
-            if decision.outcome is not EventKind.RECOVERED:
-                decision.adds = chain_marks(field for field in decision.fields if field.slot not in had)
-        return decision
+    # Doing without
 
-    def unchanged(self, position: int) -> Decision:
-        """The turn without any addition of ours."""
-        return self.written(position, Decision(Match(), self.history.turns[position].turn.fields))
+    def reverted(self, position: int, decision: Decision, reverts: int) -> Decision:
+        """The turn without any addition of ours, from either edge. It is not written yet."""
+        bare = self._without_edge_1(position, decision.match)
+        if not self.is_upstream:  # what edge 4 added stays out
+            slots = {field.slot for field in decision.before_remedy}
+            bare.fields = [field for field in bare.fields if field.slot in slots]
+        is_change = list(bare.fields) != list(decision.before_remedy)
+        return replace(
+            decision,
+            fields=bare.fields,
+            texts_to_remove=bare.texts_to_remove,
+            outcome=EventKind.RECOVERED if is_change else None,
+            thinking_off=False,
+            reverts=reverts if is_change else 0,
+        )
+
+    def _without_edge_1(self, position: int, match: Match) -> Decision:
+        fields = self.history.turns[position].turn.fields
+        if not self.may_take_back or not (texts := self._added_by_edge_1(position)):
+            return Decision(match, fields)
+        # A translator may have made a field of another name from them, or plain text.
+        return Decision(match, without_texts_of(fields, texts), EventKind.WITHHELD, texts_to_remove=texts)
+
+    def _added_by_edge_1(self, position: int) -> list[str]:
+        """The strings that edge 1 put on this turn, and that the client's own turn does not hold."""
+        assert self._client is not None
+        client, echo = self._client.history, self._echoes[position]
+        if echo is None and len(client.turns) == len(self.history.turns):
+            echo = position
+        texts: set[str] = set()
+        for at in range(len(client.turns)) if echo is None else (echo,):
+            placed = client.turns[at]
+            if added := [field for field in self._client.decisions[at].fields if field not in placed.turn.fields]:
+                entries = [parse(entry) for entry in client.document.entries_in(placed.extent)]
+                own = "\n".join(text for _, text in strings(entries))
+                texts |= {text for field in added for text in texts_of(field) if text not in own}
+        return sorted(texts, key=lambda text: (-len(text), text))
 
     def without_added_thinking(self, position: int, decision: Decision) -> Decision:
         if not decision.adds:
             return decision
         came_with = self.history.turns[position].turn.fields
-        fields = [field for field in decision.fields if not field.chained or field in came_with]
-        return self.written(position, replace(decision, fields=fields, outcome=EventKind.WITHHELD))
+        fields: list[Field] = [field for field in decision.fields if not field.chained or field in came_with]
+        return self.writer.written(position, replace(decision, fields=fields, outcome=EventKind.WITHHELD))

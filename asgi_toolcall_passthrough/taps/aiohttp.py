@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import wraps
 from inspect import signature
 from typing import Any
 
-from ..edges.context import active_context
+from ..edges.binding import active_binding
 from ..edges.recording import Recording
 from ..edges.vendor import STALE_AFTER_EDIT, ClientRequest, Target, exchange
 from ..events import logger
 from ..wire.codings import decompressed
+from .read_ahead import LIMIT
 
 
 class _Unconnected:
@@ -29,27 +31,28 @@ class _PulledContent:
     feed_data: Callable[[bytes], object]
     feed_eof: Callable[[], None]
 
-    def __init__(self, original: Any, recording: Recording) -> None:
+    def __init__(self, original: Any, recording: Recording | None) -> None:
         reader: Any = super()
         reader.__init__(_Unconnected(), original.get_read_buffer_limits()[0], loop=asyncio.get_running_loop())
         self._original, self._recording = original, recording
 
     async def _wait(self, func_name: str) -> None:
         # No generator: a read that times out is cancelled, and the proxy may try it again.
-        original, recording, edited = self._original, self._recording, b""
-        while not edited and not original.at_eof():
+        original, recording, chunk = self._original, self._recording, b""
+        while not chunk and not original.at_eof():
             try:
-                edited = recording.feed(await original.readany())
+                chunk = await original.readany()
             except Exception:
-                if not (original.exception() and (rest := recording.abandon())):
+                if not (original.exception() and recording and (rest := recording.abandon())):
                     raise
                 self.feed_data(rest)  # the next read raises
                 return
-            self.feed_data(edited)
-            if recording.reader.has_news:
+            chunk = recording.feed(chunk) if recording else chunk
+            if recording and recording.reader.has_news:
                 await recording.save()
+            self.feed_data(chunk)
         if original.at_eof():
-            self.feed_data(await recording.finish())
+            self.feed_data(await recording.finish() if recording else b"")
             self.feed_eof()
 
     def set_exception(self, *args: Any, **kwargs: Any) -> None:
@@ -83,22 +86,30 @@ class _AiohttpRequest(ClientRequest[Any]):
     async def body(self) -> bytes | None:
         if isinstance(self._request.body, self._library.BytesPayload):
             self._original = await self._request.body.as_bytes()
-        return self._original
+        return self._original or None
 
     async def send(self, body: bytes | None) -> tuple[int, Any]:
         if body is not None or self._was_edited:
             self._was_edited = True
             await self._request.update_body(body or self._original)
         response = await self._handler(self._request)
+        if self._was_edited and 300 <= response.status < 400:
+            # aiohttp follows a redirect with this request's body, under the proxy's own Content-Length.
+            await self._request.update_body(self._original)
         return response.status, response
 
-    async def error_body(self, response: Any) -> bytes:
-        body = await response.content.read()
-        loop = asyncio.get_running_loop()
-        response.content = self._library.StreamReader(_Unconnected(), len(body) + 1, loop=loop)
-        response.content.feed_data(body)
-        response.content.feed_eof()
+    async def error_body(self, response: Any, seconds: float) -> bytes:
+        original, body = response.content, b""
+        response.content = self._content_type(original, None)
+        with suppress(Exception):  # the proxy meets the same when it reads on
+            async with asyncio.timeout(seconds):
+                while not original.at_eof() and len(body) <= LIMIT:
+                    response.content.feed_data(chunk := await original.readany())
+                    body += chunk
         return decompressed(body, self.coding(response))
+
+    async def discard(self, response: Any) -> None:
+        response.release()
 
     def coding(self, response: Any) -> str:
         return "" if self._decompresses else str(response.headers.get("content-encoding", ""))
@@ -134,13 +145,13 @@ def install(library: Any) -> None:
 
     @wraps(request)
     def tapped(session: Any, *args: Any, **options: Any) -> Any:
-        if (context := active_context()) is not None:
+        if (binding := active_binding()) is not None:
             decompresses = (
                 session.auto_decompress if options.get("auto_decompress") is None else options["auto_decompress"]
             )
 
             async def tap(each: Any, handler: Any) -> Any:
-                return await exchange(context, _AiohttpRequest(library, content_type, handler, each, decompresses))
+                return await exchange(binding, _AiohttpRequest(library, content_type, handler, each, decompresses))
 
             others = session._middlewares if options.get("middlewares") is None else options["middlewares"]
             options["middlewares"] = (tap, *(others or ()))

@@ -1,14 +1,18 @@
 """The tap for httpx and httpx2: their public `send`, which is above every transport and before `Auth`."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import wraps
 from typing import Any
 
-from ..edges.context import active_context
+import anyio
+
+from ..edges.binding import active_binding
 from ..edges.recording import Recording
 from ..edges.vendor import STALE_AFTER_EDIT, ClientRequest, Target, exchange
 from ..stores.guard import run_blocking
 from ..wire.codings import decompressed
+from .read_ahead import AsyncReadAhead, ReadAhead
 
 
 class _Stream:
@@ -29,6 +33,8 @@ class _Stream:
         self._original.close()
 
     async def aclose(self) -> None:
+        if isinstance(self._chunks, AsyncReadAhead):
+            await self._chunks.task.cancel()
         await self._original.aclose()
 
     def __getattr__(self, name: str) -> Any:
@@ -68,17 +74,22 @@ class _HttpxRequest(ClientRequest[Any]):
         response = await self._send(request) if self._is_async else self._send(request)
         return response.status_code, response
 
-    async def error_body(self, response: Any) -> bytes:
+    async def error_body(self, response: Any, seconds: float) -> bytes:
         if response.is_stream_consumed:
             return bytes(response.content)
         # Read below the response, so that the proxy can still read it in any way, raw too.
-        stream = response.stream
+        chunks = AsyncReadAhead(response.stream) if self._is_async else ReadAhead(response.stream)
+        response.stream = self._stream_type(response.stream, chunks)
         try:
-            raw = b"".join([chunk async for chunk in stream] if self._is_async else stream)
-        finally:
-            await stream.aclose() if self._is_async else stream.close()
-        response.stream = self._stream_type(stream, self._library.ByteStream(raw))
+            raw = await chunks.within(seconds) if isinstance(chunks, AsyncReadAhead) else chunks.within(seconds)
+        except BaseException:  # cancelled: the proxy will never have this response to close
+            with anyio.CancelScope(shield=True) if self._is_async else nullcontext():
+                await self.discard(response)
+            raise
         return decompressed(raw, self.coding(response))
+
+    async def discard(self, response: Any) -> None:
+        await response.aclose() if self._is_async else response.close()
 
     def coding(self, response: Any) -> str:
         return "" if response.is_stream_consumed else str(response.headers.get("content-encoding", ""))
@@ -106,18 +117,18 @@ def install(library: Any) -> None:
 
     @wraps(send)
     def tapped(client: Any, request: Any, **options: Any) -> Any:
-        if (context := active_context()) is None:
+        if (binding := active_binding()) is None:
             return send(client, request, **options)
         call = _HttpxRequest(library, sync_stream, lambda each: send(client, each, **options), request, is_async=False)
-        return run_blocking(exchange(context, call))
+        return run_blocking(exchange(binding, call))
 
     @wraps(send_async)
     async def tapped_async(client: Any, request: Any, **options: Any) -> Any:
-        if (context := active_context()) is None:
+        if (binding := active_binding()) is None:
             return await send_async(client, request, **options)
         call = _HttpxRequest(
             library, async_stream, lambda each: send_async(client, each, **options), request, is_async=True
         )
-        return await exchange(context, call)
+        return await exchange(binding, call)
 
     library.Client.send, library.AsyncClient.send = tapped, tapped_async

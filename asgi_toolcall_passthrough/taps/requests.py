@@ -1,16 +1,36 @@
 """The tap for requests: `Session.send`."""
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from functools import wraps
-from io import BytesIO
+from io import RawIOBase
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from ..edges.context import active_context
+from ..edges.binding import active_binding
 from ..edges.recording import Recording
 from ..edges.vendor import STALE_AFTER_EDIT, ClientRequest, Target, exchange
 from ..stores.guard import run_blocking
 from ..wire.codings import decompressed
+from .read_ahead import ReadAhead
+
+
+class _File(RawIOBase):
+    """Chunks, as the file that a urllib3 response reads."""
+
+    def __init__(self, chunks: Iterator[bytes], original: Any) -> None:
+        self._chunks, self._original, self._rest = chunks, original, b""
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or next(self._chunks, b"")
+        length = min(len(buffer), len(self._rest))
+        buffer[:length], self._rest = self._rest[:length], self._rest[length:]
+        return length
+
+    def close(self) -> None:
+        super().close()
+        # Closing waits for a read that is under way, and the proxy must not wait with it.
+        threading.Thread(target=self._original.close, daemon=True).start()
 
 
 class _RequestsRequest(ClientRequest[Any]):
@@ -37,16 +57,19 @@ class _RequestsRequest(ClientRequest[Any]):
         response = self._send(request)
         return response.status_code, response
 
-    async def error_body(self, response: Any) -> bytes:
-        if not self._is_streamed:
+    async def error_body(self, response: Any, seconds: float) -> bytes:
+        if response._content_consumed:
             return bytes(response.content)
         from urllib3 import HTTPResponse
 
-        raw, coding = response.raw.read(), response.headers.get("content-encoding", "")
-        response.raw = HTTPResponse(
-            BytesIO(raw), {"content-encoding": coding}, preload_content=False, decode_content=False
-        )
-        return decompressed(raw, coding) if raw else bytes(response.content)  # a hook may have read it
+        original, coding = response.raw, response.headers.get("content-encoding", "")
+        chunks = ReadAhead(original.stream(decode_content=False) if hasattr(original, "stream") else original)
+        file = _File(iter(chunks), original)
+        response.raw = HTTPResponse(file, {"content-encoding": coding}, preload_content=False, decode_content=False)
+        return decompressed(chunks.within(seconds), coding)
+
+    async def discard(self, response: Any) -> None:
+        response.close()
 
     async def through(self, response: Any, recording: Recording) -> Any:
         if self._is_streamed:
@@ -76,10 +99,10 @@ def install(library: Any) -> None:
 
     @wraps(send)
     def tapped(session: Any, request: Any, **options: Any) -> Any:
-        if (context := active_context()) is None:
+        if (binding := active_binding()) is None:
             return send(session, request, **options)
         is_streamed = options.get("stream", session.stream)
         call = _RequestsRequest(library, lambda each: send(session, each, **options), request, is_streamed)
-        return run_blocking(exchange(context, call))
+        return run_blocking(exchange(binding, call))
 
     library.Session.send = tapped

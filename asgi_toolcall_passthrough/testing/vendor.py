@@ -119,7 +119,7 @@ class FakeVendor:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        path, body = scope["path"], await read_body(scope, receive, 1 << 30)
+        path, body = scope["path"], await read_body(receive)
         api = next((api for pattern, api in _APIS.items() if re.search(pattern, path)), None)
         if api is None or not body:
             await send_json(send, 404, {"error": {"message": f"the fake vendor does not serve {path}"}})

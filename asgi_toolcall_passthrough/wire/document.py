@@ -54,7 +54,7 @@ class Document:
     `text` is the body, or the body after `mask`. Offsets are into that.
     """
 
-    __slots__ = ("_entries", "_key", "_shape", "base", "base_offset", "body", "text", "view")
+    __slots__ = ("_entries", "_key", "_last_edit", "_shape", "base", "base_offset", "body", "text", "view")
 
     def __init__(self, body: bytes, text: bytes, shape: msgspec.json.Decoder[Any], key: str) -> None:
         self.body, self.text, self._shape, self._key = body, text, shape, key
@@ -64,6 +64,7 @@ class Document:
         self.base_offset: int | None = None
         """Where that entry starts in `text`, if that is known."""
         self._entries: list[Raw] | None = None
+        self._last_edit: tuple[Patches, bytes] | None = None
 
     @property
     def entries(self) -> list[Raw]:
@@ -117,6 +118,12 @@ class Document:
     def patched(self, patches: Patches) -> bytes:
         if not patches.texts:
             return self.body
+        last = self._last_edit  # behind a transparent proxy, both edges often make the same edit
+        if not (last and last[0].texts == patches.texts and last[0].extents == patches.extents):
+            last = self._last_edit = patches, self._spliced(patches)
+        return last[1]
+
+    def _spliced(self, patches: Patches) -> bytes:
         if self.base_offset is None or not all(patches.texts):
             return self._rewritten(patches)
         text = memoryview(self.text)[self.base_offset :]

@@ -85,8 +85,10 @@ class Chat(Dialect):
             edits["tool_calls"] = Inside({position: Inside(keys) for position, keys in by_call.items()})
         return [splice(entries[0], edits)]
 
-    def assembler(self) -> ChatAssembler:
-        return ChatAssembler(self._message_fields)
+    def assembler(self, request: Request) -> ChatAssembler:
+        choice = request.tool_choice
+        mode = (choice.get("allowed_tools") or {}).get("mode", "required") if isinstance(choice, dict) else choice
+        return ChatAssembler(self._message_fields, forces_a_call=mode in ("required", "any"))
 
     def client_editor(self, upstream: VendorReplies, limit: int) -> ChatClientEditor:
         return ChatClientEditor(self, upstream, limit)

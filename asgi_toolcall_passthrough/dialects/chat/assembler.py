@@ -134,23 +134,28 @@ def _repeats_token(first: str, value: str) -> bool:
 
 
 class ChatAssembler(Assembler):
-    def __init__(self, field_names: frozenset[str] = frozenset(), *, keeps_text: bool = False) -> None:
+    def __init__(
+        self, field_names: frozenset[str] = frozenset(), *, keeps_text: bool = False, forces_a_call: bool = False
+    ) -> None:
         """With `keeps_text`, every key of a message is kept, and not only those in `field_names`."""
         super().__init__(keeps_text=keeps_text)
         self.call_deltas: list[CallDelta] = []
         """Those of the last event."""
         self._field_names = field_names
         self._messages: dict[int, _Message] = {}
-        self._awaits_id = False
+        self._forces_a_call = forces_a_call
+        self._stops: list[tuple[int, _Message]] = []
+        """The choices of the last event that say `stop`, by their place in it."""
+        self._awaits_id = self._mends_indices = False
 
     def is_urgent(self, run: bytes) -> object:
         if _HAS_FINISH_OR_CALLS(run):
-            return self._awaits_id or continued_index(run) is None
+            return self._awaits_id or self._mends_indices or continued_index(run) is None
         return run[-3:] != b"}\n\n" and DONE in run
 
     def add(self, payloads: Sequence[bytes]) -> None:
         messages, field_names = self._messages, self._field_names
-        self.call_deltas = []
+        self.call_deltas, self._stops = [], []
         for reply in decoded(payloads, REPLY):
             for choice in reply.choices:
                 if choice.message and choice.is_whole:
@@ -168,7 +173,7 @@ class ChatAssembler(Assembler):
                     elif key in field_names or (self.keeps_text and key != "role"):
                         message.take_field(key, value)
                 if choice.finish_reason:
-                    message.ended = True
+                    self._end(message, choice, reply)
         is_done, has_ended = DONE in payloads, bool(messages)
         for message in messages.values():
             message.ended |= is_done
@@ -199,7 +204,25 @@ class ChatAssembler(Assembler):
             message.text.pieces += content_text(whole.get("content"))
             message.others |= {key: whole[key] for key in whole if key in self._field_names and whole[key] is not None}
             self._take_calls(index, place, "message", calls)
+        self._end(message, choice, reply)
+
+    def _end(self, message: _Message, choice: Choice, reply: Reply) -> None:
         message.ended = True
+        if choice.finish_reason == "stop":
+            self._stops.append((_place_of(choice, reply), message))
+
+    def mends(self) -> dict[Path, Any]:
+        """Translators join calls whose `index` is missing or the same, and agents run no tool after `stop`."""
+        edits: dict[Path, Any] = {}
+        for delta in self.call_deltas:
+            if "delta" in delta.path and delta.value.get("index") != delta.call.index:
+                edits[*delta.path, "index"], self._mends_indices = delta.call.index, True
+        # After a forced call, OpenAI itself says `stop`.
+        for place, message in () if self._forces_a_call else self._stops:
+            calls = message.tracker.calls
+            if calls and all(call.is_whole() for call in calls):
+                edits["choices", place, "finish_reason"] = "tool_calls"
+        return edits
 
     def id_places(self) -> list[IdPlace]:
         places = []

@@ -37,13 +37,18 @@ def extra_keys(call: Object) -> Object:
 @dataclass(slots=True)
 class StreamedCall:
     position: int
+    index: int
+    """What its deltas should say: the sender's own `index`, unless that is missing or another call's."""
     id: str = ""
     name: str = ""
     fragments: list[str] = field(default_factory=list)
     fields: Object = field(default_factory=dict)
     has_id_place: bool = False
     """An event has been found in which its id stands, or should."""
+    is_custom: bool = False
+    """Its input is free text."""
     _call: Call | None = None
+    _is_whole: bool | None = None
 
     def call(self) -> Call:
         self._call = self._call or make_call(self.id, self.name, "".join(self.fragments))
@@ -52,6 +57,11 @@ class StreamedCall:
     def as_whole(self) -> Object:
         function = {"name": self.name, "arguments": "".join(self.fragments)}
         return {"id": self.id, "type": "function", "function": function} | self.fields
+
+    def is_whole(self) -> bool:
+        if self._is_whole is None:
+            self._is_whole = bool(self.name) and (self.is_custom or not self.fragments or self.has_whole_arguments())
+        return self._is_whole
 
     def has_whole_arguments(self) -> bool:
         if not self.fragments or not self.fragments[-1].rstrip().endswith("}"):
@@ -74,7 +84,8 @@ class StreamedCall:
             for key, value in extra_keys(delta).items():
                 if self.fields.get(key) in (None, "", {}, []):
                     self.fields[key] = value
-        self._call = None
+        self.is_custom |= bool(delta.get("custom"))
+        self._call = self._is_whole = None
 
 
 class CallTracker:
@@ -84,18 +95,26 @@ class CallTracker:
         self.calls: list[StreamedCall] = []
         self._by_index: dict[int | None, list[StreamedCall]] = {}
         self._by_id: dict[str, StreamedCall] = {}
+        self._highest_index = -1
+        self._indices: set[int] = set()
 
     def add(self, delta: Object, *, whole: bool = False) -> StreamedCall:
         """Merge a delta, or with `whole` a call of a buffered message, and return the call that took it."""
         call = None if whole else self._find(delta)
         if call is None:
-            call = StreamedCall(len(self.calls))
+            call = StreamedCall(len(self.calls), self._free_index(delta.get("index")))
             self.calls.append(call)
             self._by_index.setdefault(delta.get("index"), []).append(call)
         call.take(delta)
         if call.id:
             self._by_id[call.id] = call
         return call
+
+    def _free_index(self, given: Any) -> int:
+        index = given if isinstance(given, int) and given not in self._indices else self._highest_index + 1
+        self._indices.add(index)
+        self._highest_index = max(self._highest_index, index)
+        return index
 
     def _find(self, delta: Object) -> StreamedCall | None:
         index, call_id = delta.get("index"), delta.get("id")

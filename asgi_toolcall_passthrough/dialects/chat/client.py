@@ -33,7 +33,6 @@ class _Issued(NamedTuple):
 class _Shown:
     """A call as the client sees it."""
 
-    index: int
     new_id: str = ""
     given: set[str] = field(default_factory=set)
 
@@ -44,8 +43,6 @@ class _Message:
     tracker: CallTracker = field(default_factory=CallTracker)
     shown: list[_Shown] = field(default_factory=list)
     ids: set[str] = field(default_factory=set)
-    indices: set[int] = field(default_factory=set)
-    next_index: int = 0
     finished: bool = False
 
 
@@ -137,26 +134,21 @@ class ChatClientEditor(ClientEditor):
             shown = message.shown[call.position]
             edits = {key: REMOVE for key in delta if key in shown.given or (key == "id" and shown.new_id)}
         else:
-            shown = self._show(message, call, delta)
+            shown = self._show(message, call)
             edits = {"id": shown.new_id} if shown.new_id else {}
             # A proxy that forwards the vendor's own frames will forward a late signature too.
             is_due = whole or (call.position < _EARLY_CALLS and not any(r.has_sent(payload) for r in self._upstream()))
             if is_due or choice.finish_reason:
                 edits |= self._give(message, call, complete=whole or call.has_whole_arguments())
-        if not whole and delta.get("index") != shown.index:
-            edits["index"] = shown.index
+        if not whole and delta.get("index") != call.index:
+            edits["index"] = call.index
         is_sound = not whole and "index" not in edits and len(self._messages) == 1
-        self._sound_index = shown.index if is_sound else None
+        self._sound_index = call.index if is_sound else None
         return edits
 
-    def _show(self, message: _Message, call: StreamedCall, delta: Object) -> _Shown:
-        index = delta.get("index")
-        if not isinstance(index, int) or index in message.indices:
-            index = message.next_index
+    def _show(self, message: _Message, call: StreamedCall) -> _Shown:
         usable = call.id and call.id not in message.ids
-        message.shown.append(_Shown(index, "" if usable else f"call_{secrets.token_hex(12)}"))
-        message.indices.add(index)
-        message.next_index = max(message.next_index, index + 1)
+        message.shown.append(_Shown("" if usable else f"call_{secrets.token_hex(12)}"))
         message.ids.add(call.id)
         return message.shown[-1]
 
@@ -167,7 +159,7 @@ class ChatClientEditor(ClientEditor):
         message.finished, self._sound_index = True, None
         pairs = list(zip(message.tracker.calls, message.shown, strict=True))
         late = [
-            {"index": shown.index, "function": {"arguments": ""}} | fields
+            {"index": call.index, "function": {"arguments": ""}} | fields
             for call, shown in pairs
             if (fields := self._give(message, call, complete=True))
         ]

@@ -1,0 +1,37 @@
+"""What the first events of any API's reply say about the reply as a whole."""
+
+import re
+from typing import Any
+
+from msgspec import Struct, field
+
+from ..wire.values import decoder
+from .assembler import decoded
+
+MAY_HOLD_ERROR = re.compile(rb'"error"(?!\s*:\s*null)').search
+
+
+class _Head(Struct, gc=False):
+    type: Any = None
+    error: Any = None
+    model: Any = None
+    model_version: Any = field(default=None, name="modelVersion")
+    message: "_Head | str | None" = None
+    response: "_Head | None" = None
+
+
+_HEAD = decoder(_Head)
+
+
+def _heads(payload: bytes) -> list[_Head]:
+    outer = decoded([payload], _HEAD)
+    return outer + [inner for head in outer for inner in (head.message, head.response) if isinstance(inner, _Head)]
+
+
+def is_error(payload: bytes) -> bool:
+    return any(head.error or head.type == "error" for head in _heads(payload))
+
+
+def model_in(payload: bytes) -> str:
+    names = (name for head in _heads(payload) for name in (head.model, head.model_version))
+    return next((name[:200] for name in names if isinstance(name, str)), "")

@@ -1,0 +1,171 @@
+"""Routers that move a conversation between hosts, between families, and between calls that a tap sees and does not."""
+
+import json
+import random
+
+import httpx
+import pytest
+
+from asgi_toolcall_passthrough import MemoryStore
+from asgi_toolcall_passthrough.testing import Conversation, FakeVendor, Verdict
+
+from .blocks import claude, message, thinking, tool_use
+from .support import (
+    CHAT,
+    GEMINI,
+    MESSAGES,
+    Forwarder,
+    answering,
+    assistant,
+    body_of,
+    call,
+    chat,
+    completion,
+    http_for,
+    receiver,
+    result,
+    sig,
+    stripped,
+    stripped_reply,
+    user,
+    wrap,
+)
+
+pytestmark = pytest.mark.anyio
+MODELS = {"chat": "deepseek-v4", "messages": "claude-opus-5", "responses": "gpt-5", "gemini": "gemini-3-pro"}
+THOUGHT = "A thought for its own vendor alone."
+
+
+class Router:
+    route = None
+
+    async def __call__(self, scope, receive, send):
+        await self.route(scope, receive, send)
+
+
+def tapped(reply, **options):
+    """A route whose `sent` has what its vendor got."""
+
+    def vendor(request):
+        route.sent.append(json.loads(request.content))
+        return httpx.Response(200, json=reply)
+
+    route = Forwarder(httpx.MockTransport(vendor), **options)
+    route.sent = []
+    return route
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("habit", ["drops", "renames"])
+@pytest.mark.parametrize("api", MODELS)
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_conversation_moves_freely_between_hosts_and_untapped_routes(seed, api, habit, streamed):
+    rng, vendor, router, store = random.Random(seed), FakeVendor("reasoning_content", steps=8), Router(), MemoryStore()
+    routes = [vendor, Forwarder(vendor, "east.test"), Forwarder(vendor, "west.test", on_request=stripped)]
+    workers = [http_for(wrap(router, store=store, recover=False)) for _ in range(2)]
+    conversation = Conversation(None, api, model=MODELS[api], stream=streamed, habit=habit)
+    while not conversation.is_finished:
+        router.route, conversation.http = rng.choice(routes), rng.choice(workers)
+        assert await conversation.step()
+    assert (vendor.verdicts, len(vendor.requests)) == ([Verdict.KEPT] * 8, 9)
+
+
+@pytest.mark.parametrize(
+    "earlier", [[], [None], [None, stripped_reply]], ids=["first reply", "after relaying", "after hiding"]
+)
+async def test_a_route_that_no_tap_sees_gets_nothing_that_the_client_was_not_shown(earlier):
+    router, turn = Router(), assistant(call(), reasoning_content=THOUGHT)
+    http = http_for(wrap(router))
+    for number, on_reply in enumerate(earlier):
+        router.route = tapped(completion(assistant(content="Hi.", reasoning_content="Hm.")), on_reply=on_reply)
+        await http.post(CHAT, json=chat(user(str(number))))
+    router.route = tapped(completion(turn), on_reply=stripped_reply)
+    await http.post(CHAT, json=chat(user()))
+    router.route = untapped = answering(completion(assistant(content="Done.")))
+    await http.post(CHAT, json=chat(user(), assistant(call()), result()))
+    assert untapped.got == [chat(user(), assistant(call()), result())]
+
+
+def thought_of(request):
+    return "".join(block.get("thinking", "") for block in request["messages"][1]["content"])
+
+
+TRANSLATIONS = {
+    "the same API": (MESSAGES, lambda request: request | {"model": "deepseek-v4"}),
+    "a field": (CHAT, lambda r: chat(user(), assistant(call(tool_use(1)["id"], arguments='{"n":1}'), reasoning_content=thought_of(r), thinking_blocks=r["messages"][1]["content"][:-1]), result("ok"), model="deepseek-v4")),
+    "text": (CHAT, lambda r: chat(user(), assistant(call("call_0", arguments='{"n":1}'), content=f"<think>{thought_of(r)}</think>"), result("ok"), model="qwen")),
+    "a thought part": (GEMINI, lambda r: {"contents": [{"role": "user", "parts": [{"text": "?"}]}, {"role": "model", "parts": [{"text": thought_of(r), "thought": True, "thoughtSignature": sig(1)}, {"functionCall": {"name": "weather", "args": {"n": 1}}}]}]}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("first_is_tapped", [False, True])
+@pytest.mark.parametrize("form", TRANSLATIONS)
+async def test_what_edge_1_restored_does_not_follow_a_fallback_to_another_family(form, first_is_tapped):
+    router, reply = Router(), message([thinking(1, THOUGHT), tool_use(1)])
+    http = http_for(wrap(router))
+    router.route = tapped(reply) if first_is_tapped else answering(reply)
+    await http.post(MESSAGES, json=claude())
+    router.route = other = tapped({}, host="other.test", on_request=TRANSLATIONS[form][1])
+    other.path = TRANSLATIONS[form][0]
+    await http.post(MESSAGES, json=claude([tool_use(1)]))
+    assert THOUGHT.encode() in other.received[0], "the proxy must have had it, or this test shows nothing"
+    assert THOUGHT not in str(other.sent) and sig(1) not in str(other.sent) and "weather" in str(other.sent)
+
+
+async def test_reasoning_that_the_client_itself_sent_is_not_taken_out():
+    router, turn = Router(), assistant(call(), reasoning_content=THOUGHT)
+    http = http_for(wrap(router))
+    router.route = answering(completion(turn))
+    await http.post(CHAT, json=chat(user(), model="deepseek-v4"))
+    router.route = tapped({}, on_request=lambda request: request | {"model": "kimi-k3"})
+    await http.post(CHAT, json=chat(user(), turn, result(), model="deepseek-v4"))
+    assert router.route.sent[0]["messages"][1] == turn
+
+
+@pytest.mark.parametrize(("named", "is_given"), [("claude-opus-5", True), ("smart", True), ("deepseek-v4", False)])
+async def test_under_an_alias_the_reply_tells_whose_thinking_it_is(named, is_given):
+    router, blocks = Router(), [thinking(1), tool_use(1)]
+    http = http_for(wrap(router))
+    router.route = answering(message(blocks) | {"model": named})
+    await http.post(MESSAGES, json=claude() | {"model": "smart"})
+    router.route = tapped({}, on_request=lambda request: request | {"model": "claude-opus-5"})
+    await http.post(MESSAGES, json=claude([tool_use(1)]) | {"model": "smart"})
+    assert router.route.sent == [claude(blocks if is_given else blocks[1:])]
+
+
+def typed_proxy(vendor, status):
+    """It passes replies on as they are, and takes no reasoning in a request."""
+    forwarder = Forwarder(vendor)
+
+    async def app(scope, receive, send):
+        body = await body_of(receive)
+        app.calls += 1
+        if json.loads(body) == stripped(json.loads(body)):
+            await forwarder(scope, receiver(json.loads(body)), send)
+        elif status:
+            await answering({"detail": "Input tag does not match any of the expected tags"}, status)(scope, None, send)
+        else:
+            raise KeyError("thinking")
+
+    app.calls = 0
+    return app
+
+
+@pytest.mark.parametrize("habit", ["echoes", "drops"])
+@pytest.mark.parametrize("api", MODELS)
+async def test_a_typed_proxy_that_refuses_what_it_returned_still_gives_the_vendor_all_of_it(api, habit):
+    vendor = FakeVendor("reasoning_content", steps=5)
+    proxy = typed_proxy(vendor, 422)
+    assert await Conversation(http_for(wrap(proxy)), api, habit=habit).run()
+    assert (vendor.verdicts, len(vendor.requests)) == ([Verdict.KEPT] * 5, 6)
+    assert habit == "echoes" or proxy.calls == 7
+
+
+async def test_a_proxy_that_crashes_on_what_edge_1_restored_works_on_the_clients_retry():
+    vendor = FakeVendor("reasoning_content", steps=4)
+    conversation = Conversation(http_for(wrap(typed_proxy(vendor, None))))
+    assert await conversation.step()
+    with pytest.raises(KeyError):
+        await conversation.step()
+    assert await conversation.run()
+    assert vendor.verdicts == [Verdict.KEPT] * 4
