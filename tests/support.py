@@ -11,6 +11,7 @@ import anyio
 import httpx
 
 from asgi_toolcall_passthrough import MemoryStore, ToolCallPassthroughMiddleware
+from asgi_toolcall_passthrough.testing import FakeVendor
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -136,6 +137,13 @@ class Rig:
         for event in self.events:
             counts[event.kind.value] += event.count
         return counts
+
+
+class Lenient(FakeVendor):
+    """Judges each turn, and refuses none."""
+
+    def _refusal(self, *request):
+        super()._refusal(*request)
 
 
 class LaggingStore(MemoryStore):

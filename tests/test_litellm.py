@@ -10,10 +10,11 @@ import httpx
 import pytest
 
 from asgi_toolcall_passthrough import SQLiteStore
+from asgi_toolcall_passthrough.asgi import send_json
 from asgi_toolcall_passthrough.testing import Conversation, FakeVendor, Verdict, serve
 
 from .processes import Server, free_port, wait_until
-from .support import ROOT, TAG
+from .support import ROOT, TAG, Lenient, body_of
 from .test_doctor import diagnose
 
 pytestmark = [pytest.mark.litellm, pytest.mark.anyio, pytest.mark.timeout(900)]
@@ -36,6 +37,10 @@ VENDORS = {
     "anthropic": ("thinking", {"model": "anthropic/claude-sonnet-4-5", "thinking": {"type": "enabled", "budget_tokens": 1024}}, ""),
     "deepseek": ("reasoning_content", {"model": "deepseek/deepseek-reasoner"}, "/v1"),
 }  # fmt: skip
+ALIASES = [
+    ("claude-or-deepseek", "anthropic", "localhost"),
+    *[(f"two-{name}", name, host) for name in ("anthropic", "deepseek") for host in ("127.0.0.1", "localhost")],
+]
 HABITS = ("echoes", "drops", "renames")
 
 
@@ -48,10 +53,14 @@ def start_litellm(folder, vendor_port, how, workers=2):
         {"model_name": name, "litellm_params": each | {"api_base": base + path, "api_key": "fake"}}
         for name, (_, each, path) in VENDORS.items()
     ]
+    # The same server under a second name counts as a second host.
+    for name, vendor, host in ALIASES:
+        _, each, path = VENDORS[vendor]
+        address = {"api_base": f"http://{host}:{vendor_port}{path}", "api_key": "fake"}
+        models.append({"model_name": name, "litellm_params": each | address})
     config = folder / "config.yaml"
-    config.write_text(
-        json.dumps({"model_list": models, "router_settings": {"num_retries": 0, "disable_cooldowns": True}})
-    )
+    router = {"num_retries": 0, "disable_cooldowns": True, "fallbacks": [{"claude-or-deepseek": ["deepseek"]}]}
+    config.write_text(json.dumps({"model_list": models, "router_settings": router}))
     address, environment = ["--host", "127.0.0.1", "--port", "{port}"], OFFLINE | {"XDG_STATE_HOME": str(folder)}
     if how == "module":
         command = [programs / "uvicorn", "examples.litellm_wrapper:app", *address, "--workers", workers]
@@ -109,8 +118,6 @@ async def test_the_matrix_is_exact_in_every_cell_only_when_wrapped(litellm):
     with serve(vendor, litellm.vendor_port):
         for name, api, habit, streamed in product(VENDORS, ("chat", "messages", "responses"), HABITS, (False, True)):
             vendor.ids = "empty" if name == "gemini-native" and streamed else "short" if "gemini" in name else "long"
-            # When it translates them, LiteLLM garbles parallel calls that stream with no index, as Gemini's do.
-            vendor.parallel = 1 if name == "gemini-compatible" and streamed and api != "chat" else 2
             cells.setdefault((name, api), {}).setdefault(habit, []).append(
                 await outcome(litellm, vendor, name, api, streamed, habit)
             )
@@ -139,6 +146,51 @@ async def test_loops_finish_on_tagged_ids_and_the_vendor_sees_none_even_with_no_
                 assert vendor.verdicts[-1] is Verdict.KEPT
             assert len(set(TAG.findall(json.dumps(conversation.history)))) == 3
     assert not any(TAG.search(each.body.decode()) for each in vendor.requests)
+
+
+@pytest.mark.parametrize("name", ["anthropic", "deepseek"])
+async def test_two_hosts_under_one_alias_are_exact_only_when_wrapped(litellm, name):
+    vendor, results = FakeVendor(VENDORS[name][0], steps=3), []
+    with serve(vendor, litellm.vendor_port):
+        for api, streamed, _ in product(("chat", "messages", "responses"), (False, True), range(2)):
+            async with client_for(litellm) as http:
+                conversation = Conversation(
+                    http, api, model=f"two-{name}", stream=streamed, prompt=secrets.token_hex(4)
+                )
+                results.append(await conversation.run() and vendor.verdicts == [Verdict.KEPT] * 3)
+    assert len({each.headers["host"] for each in vendor.requests}) == 2
+    assert results == [litellm.is_wrapped] * 12
+    assert not litellm.is_wrapped or {each.status for each in vendor.requests} == {200}
+
+
+@pytest.mark.parametrize("api", ["chat", "messages", "responses"])
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_fallback_to_another_vendor_gets_nothing_of_the_first_ones(litellm, api, streamed):
+    claude, deepseek = FakeVendor("thinking", steps=9), Lenient("reasoning_content", steps=9)
+
+    async def vendors(scope, receive, send):
+        if not scope.get("path", "").endswith("/messages"):
+            await deepseek(scope, receive, send)
+        elif len(claude.requests) < 2:
+            await claude(scope, receive, send)
+        else:
+            await body_of(receive)
+            await send_json(send, 529, {"type": "error", "error": {"type": "overloaded_error", "message": "Busy."}})
+
+    with serve(vendors, litellm.vendor_port):
+        async with client_for(litellm) as http:
+            conversation = Conversation(
+                http, api, model="claude-or-deepseek", stream=streamed, prompt=secrets.token_hex(4)
+            )
+            if not litellm.is_wrapped:
+                assert not await conversation.run(4)
+                return
+            assert all([await conversation.step() for _ in range(4)])
+    assert (claude.verdicts, len(deepseek.requests), deepseek.verdicts[-1]) == ([Verdict.KEPT], 2, Verdict.KEPT)
+    assert b"Let me think" not in deepseek.requests[0].body
+    assert not any(
+        issued.secret[4:40].encode() in each.body for issued in claude.requests for each in deepseek.requests
+    )
 
 
 @pytest.mark.parametrize("name", VENDORS)

@@ -10,9 +10,9 @@ import httpx
 import pytest
 import zstandard
 
-from asgi_toolcall_passthrough.testing import Conversation, FakeVendor
+from asgi_toolcall_passthrough.testing import Conversation
 
-from .support import CHAT, MESSAGES, RESPONSES, TAG, body_of, http_for, http_scope, stripped, wrap
+from .support import CHAT, MESSAGES, RESPONSES, TAG, Lenient, body_of, http_for, http_scope, stripped, wrap
 
 pytestmark = pytest.mark.anyio
 APIS = ["chat", "messages", "responses", "gemini"]
@@ -60,11 +60,6 @@ class Wire:
             for chunk in cut(self.rng, compress((frame + b"\n" * (1 + self.blank)).replace(b"\n", self.line_end))):
                 yield chunk
             self.is_late |= self.received.count(b"data:") < count or not self.received.endswith(b"\n")
-
-
-class Lenient(FakeVendor):
-    def _refusal(self, *_):
-        return None
 
 
 class Site:

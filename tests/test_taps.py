@@ -358,6 +358,7 @@ async def test_an_errors_status_does_not_wait_for_its_body(servers, caller, stat
     has_status, seen = threading.Event(), []
 
     async def vendor(scope, receive, send):
+        await body_of(receive)
         await send({"type": "http.response.start", "status": status, "headers": [(b"content-length", b"8")]})
         await send({"type": "http.response.body", "body": b"slow", "more_body": True})
         if fate != "is cut" and await anyio.to_thread.run_sync(has_status.wait, 20):

@@ -116,6 +116,10 @@ class Matcher:
             if own := named_by_id(self._found[key], ids, self._kinds):
                 fit = self._by_own_id(lookup.position, [record for record in own if record.kind in self._kinds])
                 is_used_again = len(own) > 1 and (fit.is_tie or len(self._found[key]) >= VALUES_PER_KEY)
+                if len(self._found[key]) > len(
+                    own
+                ):  # other turns have been filed under it, and may have pushed some out
+                    is_used_again |= not _are_twins([each for each in self._found[key] if each.kind is Kind.ISSUED])
                 if not (is_used_again and lookup.by_input):
                     return [fit]
 
