@@ -10,36 +10,35 @@ from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 from ..asgi import START, Receive, Scope, Send, body_message, read_body, send_json
-from .vendor_apis import ChatApi, GeminiApi, MessagesApi, Object, ResponsesApi, Spoken, VendorApi
+from .vendor_apis import (
+    ChatApi,
+    CodeAssistApi,
+    ConverseApi,
+    GeminiApi,
+    InteractionsApi,
+    InvokeApi,
+    MessagesApi,
+    Object,
+    OllamaApi,
+    ResponsesApi,
+    Spoken,
+    VendorApi,
+)
 
+# The first pattern that the path matches wins.
 _APIS: dict[str, VendorApi] = {
     r"/chat/completions$": ChatApi(),
     r"/messages$|awPredict$": MessagesApi(),
+    r"/v1internal:\w+enerateContent$": CodeAssistApi(),
     r"enerateContent$": GeminiApi(),
     r"/responses$": ResponsesApi(),
+    r"/model/.+/converse(-stream)?$": ConverseApi(),
+    r"/model/.+/invoke(-with-response-stream)?$": InvokeApi(),
+    r"/api/chat$": OllamaApi(),
+    r"/interactions$": InteractionsApi(),
 }
-FIELDS = tuple(name for api in _APIS.values() for name in api.fields)
+FIELDS = tuple(dict.fromkeys(name for api in _APIS.values() for name in api.fields))
 
-_UNSIGNED = "Function call is missing a thought_signature in functionCall parts."
-_NO_REASONING = "The `reasoning_content` in the thinking mode must be passed back to the API."
-# What the vendors say when a field is missing, and when it is wrong.
-_REFUSALS = {
-    "extra_content": (_UNSIGNED, "Corrupted thought signature."),
-    "thoughtSignature": (_UNSIGNED, "Corrupted thought signature."),
-    "reasoning_content": (_NO_REASONING, _NO_REASONING),
-    "reasoning_details": (
-        f"Gemini models require OpenRouter reasoning details to be preserved in each request. {_UNSIGNED}",
-        "Corrupted thought signature.",
-    ),
-    "thinking": (
-        "Expected `thinking` or `redacted_thinking`, but found `tool_use`.",
-        "Invalid `signature` in `thinking` block",
-    ),
-    "encrypted_content": (
-        "Item of type 'function_call' was provided without its required 'reasoning' item.",
-        "The encrypted content for this item could not be verified.",
-    ),
-}
 _DUMMY = re.compile(r'skip[_/]thought[_/]signature|c2tpcF90aG91Z2h0|context[_/]engineering|Y29udGV4dF9lbmdp|^"\s*"$')
 
 
@@ -84,14 +83,15 @@ class Received:
 
 
 class FakeVendor:
-    """An ASGI app that serves all four APIs, under any prefix.
+    """An ASGI app that serves every API that the middleware reads, under any prefix.
 
     The model makes `parallel` calls of `get_weather` on each of `steps` turns and then answers, unless `script`,
     given the number of assistant turns so far and the request, says otherwise. It knows a turn by its first call's
     name and arguments, or by its text, so a proxy may rewrite ids.
 
     `field` is what Chat Completions replies hold; `[field:NAME]` in a prompt overrides it. With None no reply holds
-    a field, and a request with one gets a 422. With `accepts_dummies`, the stand-ins that real vendors take pass.
+    a field, and a request with one is refused. With `accepts_dummies`, the stand-ins and the gaps that real vendors
+    take pass.
     """
 
     def __init__(
@@ -133,24 +133,23 @@ class FakeVendor:
             request = json.loads(body)
             turns = list(api.turns(request))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            received.status = 400
-            await send_json(send, 400, api.error(f"the fake vendor cannot read the request: {error!r}", ""))
+            await _refuse(send, api, received, 400, f"the fake vendor cannot read the request: {error!r}")
             return
-        if refusal := self._refusal(received, request, turns):
-            received.status = 400 if name else 422
-            await send_json(send, received.status, api.error(refusal, name or ""))
+        if refusal := self._refusal(api, received, request, turns):
+            await _refuse(send, api, received, *refusal)
             return
-        turn, model = self._speak(received, self.script(len(turns), request)), request.get("model", "gemini-3-pro")
-        if not (request.get("stream") or "streamGenerate" in path):
+        turn, model = self._speak(api, received, self.script(len(turns), request)), api.model(path, request)
+        if not api.is_streamed(path, request):
             await send_json(send, 200, api.whole(turn, model))
             return
-        frames, content_type = list(api.frames(turn, model)), b"text/event-stream"
+        frames = [frame.encode() if isinstance(frame, str) else frame for frame in api.frames(turn, model)]
+        content_type = api.stream_type
         if "streamGenerate" in path and b"alt=sse" not in scope["query_string"]:
-            frames = [("," if at else "[") + frame.removeprefix("data: ") for at, frame in enumerate(frames)] + ["]"]
-            content_type = b"application/json"
-        await send({"type": START, "status": 200, "headers": [(b"content-type", content_type)]})
+            frames = [(b"," if at else b"[") + frame.removeprefix(b"data: ") for at, frame in enumerate(frames)]
+            frames, content_type = [*frames, b"]"], "application/json"
+        await send({"type": START, "status": 200, "headers": [(b"content-type", content_type.encode())]})
         for frame in frames:
-            await send(body_message(frame.encode(), more=True))
+            await send(body_message(frame, more=True))
         await send(body_message(b"", more=False))
 
     def _look_up_weather(self, step: int, request: Object) -> Say:
@@ -159,34 +158,27 @@ class FakeVendor:
             return Say(f"It is sunny (report {ticket}).")
         return Say(calls=[("get_weather", {"city": f"City {step}.{n}-{ticket}"}) for n in range(self.parallel)])
 
-    def _speak(self, received: Received, say: Say) -> Spoken:
-        base, prefix = secrets.randbelow(800_000) + 100_000, "toolu" if received.field == "thinking" else "call"
+    def _speak(self, api: VendorApi, received: Received, say: Say) -> Spoken:
+        base, prefix = secrets.randbelow(800_000) + 100_000, api.call_prefix
         ids = {"long": f"{prefix}_{secrets.token_hex(11)}%02d", "short": f"call_{base}%d", "positional": "call_%d"}
         calls = [(ids[self.ids] % n if self.ids in ids else "", *call) for n, call in enumerate(say.calls)]
         turn = Spoken(say.text, calls, stop=say.stop, id=secrets.token_hex(8))
         if name := received.field:
             # The first bytes make `+` and `/`, which tell the two base64 alphabets apart.
             received.secret = secret = base64.b64encode(b"\xfb\xff\xfe" + secrets.token_bytes(61)).decode()
-            thought = f"Let me think about step {turn.id}."
-            detail = {"type": "reasoning.text", "text": thought, "signature": secret, "format": "unknown", "index": 0}
-            turn.state[name] = {
-                "extra_content": {"google": {"thought_signature": secret}},
-                "reasoning_content": f"{thought} {secret}",
-                "reasoning_details": [detail],
-                "thinking": [{"type": "thinking", "thinking": thought, "signature": secret}],
-            }.get(name, secret)
+            turn.state[name] = api.issue(name, f"Let me think about step {turn.id}.", secret)
             self._issued.setdefault(_content(turn), []).append(turn.state[name])
         return turn
 
-    def _refusal(self, received: Received, request: Object, turns: list[Spoken]) -> str | None:
+    def _refusal(
+        self, api: VendorApi, received: Received, request: Object, turns: list[Spoken]
+    ) -> tuple[int, str] | None:
         name, refusals = received.field, []
         if name is None:
             extras = (f"messages.{at}.{key}" for at, turn in enumerate(turns) for key in turn.state)
-            return next((f"{path}: Extra inputs are not permitted" for path in extras), None)
-        missing, wrong = _REFUSALS[name]
-        is_excused = self.accepts_dummies and (
-            name == "encrypted_content" or (request.get("thinking") or {}).get("type") == "disabled"
-        )
+            return next(map(api.unwanted, extras), None)
+        missing, wrong = api.refusals(name)
+        is_excused = self.accepts_dummies and api.can_go_without(name, request)
         for turn in turns:
             issued, value = self._issued.get(_content(turn), []), turn.state.get(name)
             verdict = _judge(value, issued) if "sibling signature" not in turn.state else Verdict.ALTERED
@@ -196,7 +188,12 @@ class FakeVendor:
                 refusals.append(wrong)
             elif verdict is Verdict.MISSING and not is_excused and (turn.calls or name == "reasoning_content"):
                 refusals.append(missing)
-        return refusals[0] if refusals else None
+        return (400, refusals[0]) if refusals else None
+
+
+async def _refuse(send: Send, api: VendorApi, received: Received, status: int, message: str) -> None:
+    received.status = status
+    await send_json(send, status, api.error(message, received.field or ""), api.error_headers)
 
 
 def _content(turn: Spoken) -> str:
