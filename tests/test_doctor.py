@@ -29,13 +29,38 @@ def diagnose(url, port, *options, **more):
     return done.returncode, {key: results[0] if len(set(results)) == 1 else results for key, results in table.items()}
 
 
-@pytest.mark.parametrize(("name", "api"), [("fastapi_proxy", "chat"), ("starlette_translator", "messages")])
+@pytest.mark.parametrize(
+    ("name", "api"),
+    [
+        ("fastapi_proxy", "chat"),
+        # It copies Mistral's list content into a text block, which the middleware cannot read.
+        pytest.param("starlette_translator", "messages", marks=pytest.mark.reports_fault),
+    ],
+)
 def test_it_tells_a_bare_example_from_a_wrapped_one(servers, monkeypatch, name, api):
     front, port = servers[0], free_port()
     module = example(name, monkeypatch, UPSTREAM_URL=f"http://127.0.0.1:{port}/v1")
     rows = [(field, api) for field in ("extra_content", "reasoning_content", "reasoning_details")]
     for front.app, code, outcome in [(module.proxy, 1, "lost_to_client"), (module.app, 0, "kept")]:
-        assert diagnose(f"{front.url}/v1/", port) == (code, dict.fromkeys(rows, outcome))
+        expected = dict.fromkeys(rows, outcome)
+        if api == "chat":  # the translator cannot carry Mistral's list content, so it does not serve that
+            expected["thinking_chunks", api] = ["kept", "lost_to_vendor"] * 2 if code else "kept"
+        assert diagnose(f"{front.url}/v1/", port) == (code, expected)
+
+
+def without_state(value):
+    """`stripped`, for the APIs that it does not know too."""
+    if isinstance(value, list):
+        kept = (each for each in stripped(value) if not (isinstance(each, dict) and is_thought(each)))
+        return [without_state(each) for each in kept]
+    if not isinstance(value, dict):
+        return value
+    state = ("thinking",) if "role" in value else ("signature",)
+    return {key: without_state(member) for key, member in stripped(value).items() if key not in state}
+
+
+def is_thought(entry):
+    return "reasoningContent" in entry or entry.get("type") == "thought"
 
 
 def forwarding(port, change):
@@ -55,7 +80,7 @@ def forwarding(port, change):
     ("change", "echoed"),
     [
         (str, "kept"),
-        (lambda body: json.dumps(stripped(json.loads(body))), "lost_to_vendor"),
+        (lambda body: json.dumps(without_state(json.loads(body))), "lost_to_vendor"),
         (lambda body: body.replace("+//+", "AAAA"), "altered"),
         (lambda body: re.sub(r'\+//\+[^"]+', "skip_thought_signature_validator", body), "dummy"),
     ],
@@ -64,12 +89,18 @@ def test_it_names_each_kind_of_loss(servers, change, echoed):
     front, port = servers[0], free_port()
     front.app = forwarding(port, change)
     code, table = diagnose(front.url, port)
-    assert (code, len(table)) == (1, 6)
+    assert (code, len(table)) == (1, 12)
     for key in [
         ("extra_content", "chat"),
         ("thoughtSignature", "gemini"),
         ("thinking", "messages"),
         ("encrypted_content", "responses"),
+        ("thinking_chunks", "chat"),
+        ("reasoningContent", "converse"),
+        ("thinking", "invoke"),
+        ("thinking", "ollama"),
+        ("signature", "interactions"),
+        ("thoughtSignature", "code-assist"),
     ]:
         assert table[key] == (echoed if echoed == "lost_to_vendor" else [echoed, "lost_to_vendor"] * 2)
 

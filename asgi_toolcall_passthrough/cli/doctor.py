@@ -1,6 +1,7 @@
 """Drive tool loops through someone's proxy to a fake vendor, and see what comes back."""
 
 import json
+import re
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,6 +21,8 @@ HABITS: tuple[Habit, ...] = ("echoes", "drops")
 WAYS = list(product((False, True), HABITS))
 """Streamed or not, and the client's habit."""
 _SECONDS = 30
+_CHUNKS = "thinking_chunks"
+"""Mistral's field makes `content` a list, which a proxy may not take although it serves Chat Completions."""
 
 
 class Result(StrEnum):
@@ -45,6 +48,11 @@ class Finding:
     result: Result
     detail: str = ""
 
+    @property
+    def route(self) -> tuple[str, bool, bool]:
+        """A proxy serves all the loops of a route, or none."""
+        return self.api, self.streamed, self.field == _CHUNKS
+
 
 class CannotCheck(Exception):
     """The message says why."""
@@ -61,15 +69,15 @@ class Doctor:
         headers["anthropic-version"] = "2023-06-01"
         findings: list[Finding] = []
         # The proxy reaches our loopback, so it is nearby, and HTTP_PROXY would only get in the way.
-        async with httpx.AsyncClient(
-            base_url=url, headers=headers, timeout=_SECONDS, transport=httpx.AsyncHTTPTransport()
-        ) as http:
+        # A proxy that crashes on one loop closes its connection, which must not fail the next.
+        transport = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
+        async with httpx.AsyncClient(base_url=url, headers=headers, timeout=_SECONDS, transport=transport) as http:
             for api in CLIENT_APIS:
                 # The first loops show which API the proxy speaks upstream. Only Chat Completions has several fields.
                 first = [await self._probe(http, api, ChatApi.fields[0], *way) for way in WAYS]
                 more = ChatApi.fields[1:] if any(each.field == ChatApi.fields[0] for each in first) else ()
                 findings += first + [await self._probe(http, api, name, *way) for name in more for way in WAYS]
-        served = {(each.api, each.streamed) for each in findings if each.result is Result.KEPT or each.result.is_loss}
+        served = {each.route for each in findings if each.result is Result.KEPT or each.result.is_loss}
         if not served:
             answers = "".join(f"\n  {each.api}: {each.detail}" for each in findings[:: len(WAYS)])
             if self._vendor.requests:
@@ -77,9 +85,7 @@ class Doctor:
             advice = f"Point its model {self._model!r} at {self._vendor_url}/v1, and check --api-key. It answered:"
             raise CannotCheck(f"The proxy never reached the fake vendor. {advice}{answers}")
         return [
-            replace(each, result=Result.FAILED)
-            if each.result is Result.NOT_SERVED and (each.api, each.streamed) in served
-            else each
+            replace(each, result=Result.FAILED) if each.result is Result.NOT_SERVED and each.route in served else each
             for each in findings
         ]
 
@@ -99,8 +105,11 @@ class Doctor:
         received = [each for each in self._vendor.requests if mark.encode() in each.body]
         # A proxy may make calls of its own that quote the prompt, such as a guardrail's. They hold no turns.
         returned = [each for each in received if each.checks]
-        was_stopped = bool(failure) and (not failure.startswith("HTTP") or failure.startswith("HTTP 429"))
-        if was_stopped and not (returned and returned[-1].status != 200):
+        was_limited = failure.startswith("HTTP 429")
+        was_stopped = was_limited or (bool(failure) and not failure.startswith("HTTP"))
+        if field == _CHUNKS and received and failure and not (returned or was_limited):
+            result = Result.NOT_SERVED
+        elif was_stopped and not (returned and returned[-1].status != 200):
             result = Result.FAILED
         elif len(talk.history) == 1 or not received:
             result, failure = Result.NOT_SERVED, failure or "an answer that did not come from the fake vendor"
@@ -128,7 +137,7 @@ def _judge(received: list[Received], returned: list[Received], talk: Conversatio
 
 
 def _describe(response: httpx.Response) -> str:
-    is_stream = "event-stream" in response.headers.get("content-type", "")
+    is_stream = re.search("event-?stream|ndjson", response.headers.get("content-type", ""))
     message = "" if is_stream else stated_error(response.content).get("message", "")
     words = " ".join("".join(c if c.isprintable() else " " for c in message[:200]).split())
     return f"HTTP {response.status_code} {words or ('with no usable reply' if response.is_success else '')}".strip()
