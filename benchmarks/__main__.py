@@ -7,11 +7,14 @@ import anyio
 from .cases import Frames, History, LoopFrames
 from .processes import ImportTime, InLiteLLM, OnRedis, RelayProcess, Unavailable
 
-OTHERS = ("messages", "gemini", "responses")
+OTHERS = ("messages", "gemini", "responses", "converse", "invoke", "ollama")
 CASES = [
     ("100 calls, 200 B results", 0.5, History(result_bytes=200)),
     ("100 calls, 4 kB results", 0.35, History()),
-    *((f"100 calls, 4 kB, {name}", 0.5, History(dialect=name)) for name in OTHERS),
+    *(
+        (f"100 calls, 4 kB, {name}", 0.5, History(dialect=name))
+        for name in (*OTHERS, "mistral", "interactions", "code-assist")
+    ),
     ("300 calls, 10 kB results", 0.25, History(calls=300, result_bytes=10_000)),
     ("100 calls, 4 kB, a vendor with no fields", 0.15, History(has_fields=False)),
     ("5 calls, against the bare proxy's CPU", 1.0, History(calls=5, result_bytes=200, against_bare=True)),

@@ -1,5 +1,6 @@
 """Each case gives the CPU that we add and the CPU that it is compared with, in nanoseconds."""
 
+import base64
 import json
 import random
 import re
@@ -9,6 +10,7 @@ from statistics import median
 from typing import Any
 
 from asgi_toolcall_passthrough import Tool, ToolCallPassthroughMiddleware
+from asgi_toolcall_passthrough.testing import aws_frames
 from asgi_toolcall_passthrough.testing.vendor_apis import Spoken
 
 from .harness import Proxy, cpu_of_request, cpu_of_round_trips
@@ -103,24 +105,28 @@ class Frames:
     def set_up(self, proxy: Proxy) -> tuple[Any, bytes, list[list[bytes]]]:
         """The app, the request, and the vendor's replies before the timed one."""
         wire = WIRES[self.dialect]
-        return ToolCallPassthroughMiddleware(proxy, store="memory://"), wire.request([wire.ask("Go.")], stream=True), []
+        body = wire.request([wire.ask("Go.")], **({} if wire.stream_path else {"stream": True}))
+        return ToolCallPassthroughMiddleware(proxy, store="memory://"), body, []
 
     def frames(self, text: str, calls: list[Any], thought: str = "hm") -> list[bytes]:
         wire = WIRES[self.dialect]
         turn = Spoken(text, calls, wire.state("c2lnbmF0dXJl", thought), id=f"{len(calls)}9MHDbslfkBeAs8l4bebGdFOJ6PeG")
         return [_compact(frame) for frame in wire.api.frames(turn, "model-1-2027-01-01")]
 
+    def holding(self, piece: str) -> list[bytes]:
+        """A stream in which two frames of the timed kind hold this piece."""
+        if self.kind == "reasoning":
+            return self.frames("Done.", [], piece * 2)
+        return self.frames(piece * 2, []) if self.kind == "text" else self.frames("", [("call_0", "write", piece * 2)])
+
     async def measure(self) -> tuple[float, float]:
-        path, proxy, count = WIRES[self.dialect].path, Proxy(), 3000
+        wire, proxy, count = WIRES[self.dialect], Proxy(), 3000
+        path, proxy.content_type = wire.stream_path or wire.path, wire.api.stream_type
         app, body, earlier = self.set_up(proxy)
-        frames = {
-            "text": self.frames("@@", []),
-            "reasoning": self.frames("Done.", [], "@@"),
-            "arguments": self.frames("", [("call_0", "write", "@@")]),
-        }[self.kind]
-        at = max(n for n, frame in enumerate(frames) if b"@" in frame and b"@@" not in frame)
-        repeated = [frames[at].replace(b"@", b" word%d" % n) for n in range(count)]
-        payloads = [frame[frame.index(b"data: ") + 6 : -2] for frame in repeated]
+        frames = self.holding("@")
+        at = max(n for n, frame in enumerate(frames) if b"@" in _payload(frame) and b"@@" not in _payload(frame))
+        repeated = [self.holding(f" word{n}")[at] for n in range(count)]
+        payloads = [_payload(frame) for frame in repeated]
         samples = []
         for _ in range(15):
             added = []
@@ -144,7 +150,19 @@ class LoopFrames(Frames):
         return app, body, [self.frames("Looking.", [("call_0", tool.name, {})])]
 
 
-def _compact(frame: str) -> bytes:
+def _payload(frame: bytes) -> bytes:
+    """The JSON of the frame's event. InvokeModel's is within base64."""
+    if frame.startswith(b"\0"):
+        ((_, payload),) = aws_frames.decode(frame)
+        return base64.b64decode(json.loads(payload).get("bytes", "")) or payload
+    return (frame.partition(b"data: ")[2] or frame).strip()
+
+
+def _compact(frame: str | bytes) -> bytes:
+    if isinstance(frame, bytes):
+        return frame
+    if "data: " not in frame:
+        return frame.encode()
     head, _, payload = frame.partition("data: ")
     return (
         frame if "[DONE]" in payload else f"{head}data: {json.dumps(json.loads(payload), separators=(',', ':'))}\n\n"

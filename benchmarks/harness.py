@@ -19,6 +19,8 @@ class Proxy:
         self.chunks: list[bytes] = []
         self.earlier: list[list[bytes]] = []
         self.sent = b""
+        self.content_type = ""
+        """Of the replies, where their first byte does not tell."""
 
     def _vendor(self, request: httpx.Request) -> httpx.Response:
         async def chunks() -> AsyncIterator[bytes]:
@@ -27,7 +29,7 @@ class Proxy:
 
         self.sent = request.content
         kind = "application/json" if self.chunks[0].startswith(b"{") else "text/event-stream"
-        return httpx.Response(200, headers={"content-type": kind}, content=chunks())
+        return httpx.Response(200, headers={"content-type": self.content_type or kind}, content=chunks())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = (await receive())["body"]
