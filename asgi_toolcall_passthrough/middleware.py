@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from .asgi import START, App, Message, Receive, Scope, Send, as_asgi3, replay, send_json
 from .dialects import Dialects
 from .dialects.base import Dialect
+from .dialects.traffic import is_someones_items
 from .edges.binding import RequestHandle
 from .edges.callers import name_tenant
 from .edges.client import WRAPPED, pass_on, respond
@@ -85,10 +86,13 @@ class ToolCallPassthroughMiddleware(Options):
 
     async def _serve(self, dialect: Dialect, tenant: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         worker = self._worker
+        context = RequestContext(worker, tenant)
+        if is_someones_items(scope["path"]):
+            await pass_on(self.app, context, scope, receive, _with_counts(send, context))
+            return
         intake = await take_in(scope, receive, worker.max_body_bytes)
         if intake is None:
             return
-        context = RequestContext(worker, tenant)
         if intake.verdict is Verdict.WHOLE:
             serve = self._gateway.serve if self._gateway else respond
             await serve(self.app, context, dialect, intake.body, scope, receive, _with_counts(send, context))

@@ -169,7 +169,7 @@ async def test_a_fallback_to_another_vendor_gets_nothing_of_the_first_ones(litel
     claude, deepseek = FakeVendor("thinking", steps=9), Lenient("reasoning_content", steps=9)
 
     async def vendors(scope, receive, send):
-        if not scope.get("path", "").endswith("/messages"):
+        if not dict(scope.get("headers", ())).get(b"host", b"").startswith(b"localhost"):
             await deepseek(scope, receive, send)
         elif len(claude.requests) < 2:
             await claude(scope, receive, send)

@@ -12,7 +12,21 @@ import zstandard
 
 from asgi_toolcall_passthrough.testing import Conversation
 
-from .support import CHAT, MESSAGES, RESPONSES, TAG, Lenient, body_of, http_for, http_scope, stripped, wrap
+from .support import (
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    TAG,
+    Lenient,
+    body_of,
+    chat,
+    http_for,
+    http_scope,
+    receiver,
+    stripped,
+    user,
+    wrap,
+)
 
 pytestmark = pytest.mark.anyio
 APIS = ["chat", "messages", "responses", "gemini"]
@@ -205,3 +219,22 @@ async def test_any_other_request_and_any_other_reply_pass_byte_for_byte(seed):
 
     await wrap(proxy)(http_scope(path=path), receive, send)
     assert (upstream, got[0]["status"], b"".join(each["body"] for each in got[1:])) == ([request], status, reply)
+
+
+@pytest.mark.parametrize("odd", [b"keep-alive", b"", b'{"logprob": -Infinity}', b"data: {}"])
+async def test_an_odd_line_holds_back_no_frame_of_a_stream_with_single_line_ends(odd):
+    lines, got = [b"data: %s\n" % each for each in (b"{}", odd, b'{"choices": []}', b"[DONE]")], []
+
+    async def chunks():
+        for count, line in enumerate(lines, 1):
+            yield line
+            assert got == lines[:count]
+
+    async def proxy(scope, receive, send):
+        http = httpx.AsyncClient(transport=httpx.MockTransport(lambda _: httpx.Response(200, content=chunks())))
+        async with http.stream("POST", f"https://vendor.test{CHAT}", content=await body_of(receive)) as response:
+            async for chunk in response.aiter_raw():
+                got.append(chunk)
+
+    await wrap(proxy)(http_scope(), receiver(chat(user())), None)
+    assert got == lines

@@ -1,5 +1,6 @@
 """Routers that move a conversation between hosts, between families, and between calls that a tap sees and does not."""
 
+import contextlib
 import json
 import random
 
@@ -169,3 +170,67 @@ async def test_a_proxy_that_crashes_on_what_edge_1_restored_works_on_the_clients
         await conversation.step()
     assert await conversation.run()
     assert vendor.verdicts == [Verdict.KEPT] * 4
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_given"),
+    [
+        ("databricks-claude-sonnet-4-5", "databricks-gpt-oss-120b", False),
+        ("us.anthropic.claude-opus-5", "us.amazon.nova-pro", False),
+        ("us.amazon.nova-pro", "us.writer.palmyra-x5", False),
+        ("prod-claude", "prod-deepseek", False),
+        ("claude-opus-5", "global.anthropic.claude-opus-5-v1:0", True),
+        ("claude-opus-5", "databricks-claude-opus-5", True),
+    ],
+)
+async def test_what_a_host_puts_before_a_models_name_is_not_its_family(first, second, is_given):
+    router, blocks = Router(), [thinking(1), tool_use(1)]
+    http = http_for(wrap(router))
+    router.route = tapped(message(blocks))
+    await http.post(MESSAGES, json=claude() | {"model": first})
+    router.route = tapped({}, host="other.test")
+    await http.post(MESSAGES, json=claude(blocks[1:]) | {"model": second})
+    assert router.route.sent[0]["messages"][1]["content"] == blocks[not is_given :]
+
+
+RETELLINGS = {
+    "trimmed": lambda r: [user(), assistant(call(arguments='{"n":1}'), reasoning_content=thought_of(r).strip())],
+    "as JSON": lambda r: [user(), assistant(call(arguments='{"n":1}'), content=json.dumps(r["messages"][1]))],
+    "in one prompt": lambda r: [user(f"Assistant: {thought_of(r)}")],
+}
+
+
+@pytest.mark.parametrize("form", RETELLINGS)
+async def test_thinking_that_a_translator_retells_does_not_follow_a_fallback(form):
+    router = Router()
+    http = http_for(wrap(router))
+    router.route = tapped(message([thinking(1, f'"{THOUGHT}"\nÉt voilà.\n'), tool_use(1)]))
+    await http.post(MESSAGES, json=claude())
+    router.route = other = tapped({}, host="other.test", on_request=lambda r: chat(*RETELLINGS[form](r), model="qwen"))
+    other.path = CHAT
+    await http.post(MESSAGES, json=claude([tool_use(1)]))
+    assert THOUGHT.encode() in other.received[0] and THOUGHT not in str(other.sent)
+
+
+@pytest.mark.parametrize("failure", ["raises after its 200", "sends an error event", "401"])
+async def test_the_clients_retry_works_after_a_failure_that_edge_1_cannot_retry(failure):
+    reply = message([thinking(1), tool_use(1)])
+    route, got = answering(reply) if failure == "401" else tapped(reply), []
+
+    async def proxy(scope, receive, send):
+        got.append(body := await body_of(receive))
+        if b'"signature"' not in body:
+            await route(scope, receiver(json.loads(body)), send)
+            return
+        await send({"type": "http.response.start", "status": 401 if failure == "401" else 200})
+        if failure == "raises after its 200":
+            raise KeyError("thinking")
+        words = b"The encrypted content could not be verified." if failure == "401" else b"No such block."
+        await send({"type": "http.response.body", "body": b'data: {"error": {"message": "%s"}}\n\n' % words})
+
+    http = http_for(wrap(proxy))
+    await http.post(MESSAGES, json=claude())
+    with contextlib.suppress(KeyError):
+        await http.post(MESSAGES, json=claude([tool_use(1)]))
+    assert (await http.post(MESSAGES, json=claude([tool_use(1)]))).json()["content"][0] == thinking(1)
+    assert [b'"signature"' in body for body in got] == [False, True, False]

@@ -81,8 +81,6 @@ class Dialect(ABC):
     """The fields that a complaint is about."""
     refusals: ClassVar[Sequence[Wording]] = ()
     """What only this API's vendors say. `refusals.py` has what any gateway may pass on."""
-    refuses_in_streams: ClassVar[bool] = False
-    """Its vendors are known to refuse a request after they have answered 200."""
     home_family: ClassVar[str] = ""
     """The models that the API was made for."""
     no_id: ClassVar[Any] = ""

@@ -215,7 +215,6 @@ class Responses(Dialect):
         (r"without its required \\?'reasoning\\?' item", Fault.INVALID, Need.PAIRING),
         (r"input item ID does not belong to this connection", Fault.INVALID, Need.ITEMS),
     )
-    refuses_in_streams = True
     home_family = "gpt"
 
     def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:

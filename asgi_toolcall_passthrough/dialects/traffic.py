@@ -8,9 +8,8 @@ _OPENING_BYTES = 64 * 1024
 _REQUEST_KEY = re.compile(
     rb'"(?:model|messages|contents|input|instructions|system(?:Instruction|_instruction)?|tools)"'
 )
-_SOMEONES_ITEMS = re.compile(
-    r"/(?:channels|chats|conversations|forms|queues|rooms|sessions|surveys|threads|tickets|topics)/(?!v\d)[^/]+/\w+/?$"
-)
+_OWNERS = "channel|chat|conversation|form|queue|room|session|survey|thread|ticket|topic|trace|user"
+_SOMEONES_ITEMS = re.compile(rf"/(?:(?:{_OWNERS})s/(?!v\d)[^/]+|(?:archive|audit|log)s?)/\w+/?$", re.IGNORECASE)
 
 
 class Opening:

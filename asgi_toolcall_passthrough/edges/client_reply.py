@@ -8,6 +8,7 @@ from ..asgi import BODY, DESCRIBES_BODY, START, Message, Send, body_message, for
 from ..background import Background
 from ..dialects.reader import ClientEditor
 from ..events import EventKind
+from ..ledger.attempts import RETRIED_AT_EDGE_1
 from ..ledger.records import Kind
 from ..wire.codings import Decompress, UnknownCoding, decompressed, decompressor
 from ..wire.framing import TooLarge
@@ -107,10 +108,10 @@ class ClientReply:
         if self._editor:
             if (edited := await self._pass(body, is_last=True)) != body:
                 body, start["headers"] = edited, for_body(start["headers"], edited)
-        elif self._call.retry(start["status"], decompressed(body, header(start, b"content-encoding"))):
+        elif self._call.retry(start["status"], error := decompressed(body, header(start, b"content-encoding"))):
             self.is_withdrawn = True
             return
-        else:
+        elif start["status"] in RETRIED_AT_EDGE_1 or not await self._call.note_late_refusal(error):
             await self._call.conclude(start["status"])
         await self._send(start)
         await self._send(body_message(body, more=False))
@@ -128,7 +129,7 @@ class ClientReply:
 
     async def on_exception(self) -> None:
         """The client still gets all that the app has sent."""
-        if not self._status:
+        if self._status < 300:
             await self._call.note_crash()
         await self._release()
         if self._editor and (rest := self._editor.abandon()):

@@ -7,13 +7,14 @@ from ..dialects.ids import IdTagger
 from ..dialects.turns import Turn
 from ..events import EventKind
 from ..ledger.attempts import Attempts
+from ..ledger.client_side import ClientSide
 from ..ledger.decision import Decision
 from ..ledger.history import History, long_ids
 from ..ledger.keys import Key, NewRecord
 from ..ledger.matching import Match, ids_to_file
 from ..ledger.origins import Origin
 from ..ledger.records import Kind, Record
-from ..ledger.restore import GIVE_UP_AFTER, ClientSide, Restorer
+from ..ledger.restore import GIVE_UP_AFTER, Restorer
 from .context import ClientEdit, RequestContext
 
 _OUTCOMES = frozenset(
@@ -81,7 +82,7 @@ class ModelCall:
             return []
         restorer, conversation = self._restorer, self._restorer.conversation
         # This may be the client's retry after another worker has met a refusal inside a stream.
-        may_be_retry = self.history.dialect.refuses_in_streams and self.history.document.view.stream
+        may_be_retry = self.history.document.view.stream
         lookups, found = await self.context.records.look_up(
             conversation, positions, restorer.kinds, trusts_cache=trusts_cache, rereads_last=bool(may_be_retry)
         )
@@ -146,16 +147,25 @@ class ModelCall:
         self.context.worker.planner.forget_plan(self._restorer)
         await self.context.records.save(remedies, self._kind)
 
-    async def note_late_refusal(self, error: bytes) -> None:
-        if (attempts := self._attempts) and attempts.plan.decisions and attempts.after_late_refusal(error):
+    async def note_late_refusal(self, error: bytes) -> bool:
+        """Whether it is a known one, for which the client's retry has a remedy."""
+        attempts = self._attempts
+        try:
+            if not (attempts and attempts.plan.decisions and attempts.after_late_refusal(error)):
+                return False
             await self._remember(attempts.remedy_records(is_late=True))
-            detail = f"{self.origin} refused a field inside a 200; the client's retry will go without it"
-            self.context.report(EventKind.REFUSED, 1, self.history.dialect.name, detail)
+        except Exception as fault:
+            self.context.report_fault(fault, "recovering")
+            return False
+        detail = f"{self.origin} refused a field too late for us to try again; the client's retry will go without it"
+        self.context.report(EventKind.REFUSED, 1, self.history.dialect.name, detail)
+        return True
 
     async def note_crash(self) -> None:
         """The app failed before it called upstream, perhaps on what edge 1 added. Edge 2 can add that instead."""
         try:
-            if (attempts := self._attempts) and not self.context.upstream_status and attempts.after_crash():
+            attempts = None if self._is_upstream or self.context.upstream_status else self._attempts
+            if attempts and attempts.after_crash():
                 await self._remember(attempts.remedy_records(is_late=True))
         except Exception as error:
             self.context.report_fault(error, "concluding")

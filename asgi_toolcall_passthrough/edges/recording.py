@@ -40,11 +40,12 @@ class Recording:
 
     async def save(self) -> None:
         reader = self.reader
+        if refusal := reader.refusal:
+            reader.refusal = b""
+            if not await self._call.note_late_refusal(refusal):
+                await self._call.note_crash()
         if not reader.fault:
             try:
-                if refusal := reader.refusal:
-                    reader.refusal = b""
-                    await self._call.note_late_refusal(refusal)
                 await self._record(reader.new_turns(), reader.model)
             except Exception as error:
                 self._call.context.report_fault(error, "recording")

@@ -3,7 +3,7 @@
 The terms are defined in `edges/__init__.py`. In the order in which a request meets them:
 
     history      reads a request into turns
-    echoes       pairs the turns that go upstream with the client's own
+    echoes       pairs the turns that go upstream with the client's own; `client_side` knows what edge 1 added
     keys         names the ways to find a turn's record
     matching     CHOOSES the record
     restore      decides what the turn should hold; `decision` writes that, and `plan` makes the body

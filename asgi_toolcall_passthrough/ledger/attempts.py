@@ -18,7 +18,7 @@ _MAX_REMEDIES = 2
 _CHANGES = (EventKind.RESTORED, EventKind.REPLACED, EventKind.CARRIED, EventKind.REMOVED, EventKind.RECOVERED)
 _BAD_REQUEST = frozenset({400, 422})
 _REVERTS_UPSTREAM = frozenset(range(400, 500)) - {408, 429}
-_REVERTS_AT_EDGE_1 = _BAD_REQUEST | {413}
+RETRIED_AT_EDGE_1 = _BAD_REQUEST | {413}
 """Fewer, since there each attempt is a whole call of the app."""
 _MAY_HOLD_A_REFUSAL = _REVERTS_UPSTREAM | {429, 500}
 """Gateways between us and the vendor have been seen to turn its 400 into those two."""
@@ -47,14 +47,19 @@ class Attempts:
         return is_changed and not (self._observe or self._is_reverted)
 
     def wants_error(self, status: int) -> bool:
-        statuses = _MAY_HOLD_A_REFUSAL if self._restorer.is_upstream else _REVERTS_AT_EDGE_1
+        if self._restorer.is_upstream:
+            statuses = _MAY_HOLD_A_REFUSAL
+        else:  # the others cannot be retried there, but can be remembered
+            statuses = _REVERTS_UPSTREAM if self.has_additions else RETRIED_AT_EDGE_1
         return status in statuses and bool(self.plan.decisions)
 
     def retry(self, status: int, error: bytes) -> bool:
         """The body was refused. Whether `body` is now another that is worth sending."""
+        if not (self._restorer.is_upstream or status in RETRIED_AT_EDGE_1):
+            return False
         self._refused.append(self.body)
         complaint = read_complaint(error, self._restorer.history.dialect.refusals)
-        may_revert = status in (_REVERTS_UPSTREAM if self._restorer.is_upstream else _REVERTS_AT_EDGE_1)
+        may_revert = status in _REVERTS_UPSTREAM
         if complaint.fault is Fault.UNLISTED and status not in _BAD_REQUEST:
             return may_revert and self._revert()
         is_typed_proxy = not self._restorer.is_upstream and self._refuses_form(status, complaint)
@@ -65,7 +70,7 @@ class Attempts:
         )
 
     def after_late_refusal(self, error: bytes) -> bool:
-        """The refusal came inside a 200, too late to try again. Whether there is a plan for the client's own retry."""
+        """The refusal came too late to try again, as inside a 200. Whether there is a plan for the client's retry."""
         self._refused.append(self.body)
         complaint = read_complaint(error, self._restorer.history.dialect.refusals)
         if complaint.fault is Fault.UNLISTED:

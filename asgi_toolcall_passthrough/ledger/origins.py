@@ -8,22 +8,29 @@ from typing import NamedTuple
 _LEADING_LETTERS = re.compile(r"[^\W\d_]*")
 _CLAUDES = ("claude", "opus", "sonnet", "haiku")
 _OTHERS = ("deepseek", "gemini", "gemma", "glm", "gpt", "grok", "kimi", "llama", "mimo", "minimax", "mistral", "qwen")
-_WELL_KNOWN = re.compile("|".join(_CLAUDES + _OTHERS))
+_WELL_KNOWN = re.compile(f"(?<![a-z])(?:{'|'.join(_CLAUDES + _OTHERS)})")
+_BEDROCK_PREFIX = re.compile(r"(?:[a-z-]+\.)+(?=[a-z])")
+"""A region and a maker, as in `us.amazon.nova-pro`."""
 
 
 def family_of(model: str) -> str:
-    """The leading letters of its name. An ARN tells no family, so it stands for itself."""
+    """A well-known word in its name, or else its leading letters. An ARN tells no family, so it stands for itself."""
     if model.startswith("arn:"):
         return model
+    name = model.rpartition("/")[2].lower()
+    prefix = _BEDROCK_PREFIX.match(name)
+    return well_known_family(name) or format_1_family(name[prefix.end() if prefix else 0 :])
+
+
+def well_known_family(name: str) -> str:
+    """Hosts and proxies put their own words around it: `databricks-claude-sonnet`, `prod-sonnet`."""
+    found = _WELL_KNOWN.search(name.lower())
+    return "" if not found else "claude" if found[0] in _CLAUDES else found[0]
+
+
+def format_1_family(model: str) -> str:
     letters = _LEADING_LETTERS.match(model.rpartition("/")[2].lower())
     return letters[0] if letters else ""
-
-
-def family_behind(name: str, home_family: str) -> str:
-    """The family of a model that no tap saw. Its name may be a proxy's alias, such as `prod-sonnet` or `smart`."""
-    if found := _WELL_KNOWN.search(name.lower()):
-        return "claude" if found[0] in _CLAUDES else found[0]
-    return home_family or family_of(name)
 
 
 class Origin(NamedTuple):

@@ -86,7 +86,7 @@ class Plan(Struct, eq=False):
         history, patches = restorer.history, self.patches
         if self.new_ids or any(result.has_tag for result in history.last_results):
             self._rename_results(restorer, history.last_results, patches := patches.copy())
-        body = history.document.patched(patches)
+        body = restorer.without_strays(history.document.patched(patches))
         return history.dialect.without_thinking(body) if self.thinking_off_in == history.user_turn else body
 
     def _rename_results(self, restorer: Restorer, results: Sequence[Result], patches: Patches) -> None:

@@ -3,35 +3,25 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from ..dialects.field_values import strings, texts_of
 from ..dialects.ids import long_id, plain_id, without_tag
 from ..dialects.turns import Field, Turn
 from ..events import EventKind
-from ..wire.values import parse
+from .client_side import ClientSide, body_without
 from .decision import Decision, Writer
 from .echoes import find_echoes, ids_on_either_side
 from .fields import digest_fields, issued_for, merge, without_signed, without_texts_of
 from .history import History
 from .keys import Conversation, Lookup
 from .matching import Evidence, Found, Match, Matcher
-from .origins import Origin, Origins, family_behind
+from .origins import Origin, Origins, family_of, format_1_family, well_known_family
 from .records import Kind, Record, call_positions
 
 GIVE_UP_AFTER = 2
 """A conversation that has had to do without our additions this many times gets no more, unless the vendor asks."""
 _UPSTREAM_KINDS = frozenset({Kind.ISSUED, Kind.SHOWN})
 _CLIENT_KINDS = _UPSTREAM_KINDS | {Kind.PASSED_ON}
-
-
-class ClientSide(Struct, frozen=True):
-    """What edge 2 knows of edge 1, when the proxy has written a request of its own."""
-
-    history: History
-    decisions: Sequence[Decision] = ()
-    """Those of edge 1, if it added anything."""
 
 
 class Restorer:
@@ -59,7 +49,13 @@ class Restorer:
     # Where a value may go
 
     def _is_own(self, record: Record) -> bool:
-        return record.origin == self.origin or self._origins.current_name(record.origin) == self.origin
+        if record.origin == self.origin or self._origins.current_name(record.origin) == self.origin:
+            return True
+        is_format_1 = self.is_upstream and not record.input
+        return is_format_1 and record.origin == (
+            self.origin.host,
+            format_1_family(self.history.document.view.model or self.origin.family),
+        )
 
     def _is_for_here(self, record: Record) -> bool:
         if not self.is_upstream:  # only what the client was shown: the call may go where no tap sees it
@@ -67,13 +63,15 @@ class Restorer:
         return self._is_own(record) or self._is_same_family(record)
 
     def _is_same_family(self, record: Record) -> bool:
-        family = record.origin.family
-        if record.kind is Kind.SHOWN:
-            dialect = self._client.history.dialect if self._client else self.history.dialect
-            family = family_behind(
-                record.model or family, dialect.home_family if dialect.name == record.dialect else ""
-            )
+        family = self._family_behind(record) if record.kind is Kind.SHOWN else record.origin.family
         return bool(family) and family == self.origin.family
+
+    def _family_behind(self, record: Record) -> str:
+        """Of a model that no tap saw. If all that is known is a proxy's alias, such as `smart`, its API must tell."""
+        client = self._client.history if self._client else self.history
+        alias, name = record.origin.family, record.model or record.origin.family
+        is_same_alias = name == alias == client.document.view.model and client.dialect.name == record.dialect
+        return well_known_family(name) or (client.dialect.home_family if is_same_alias else "") or family_of(name)
 
     def _may_restore(self, record: Record, position: int) -> bool:
         if not self.is_upstream or self._is_own(record):
@@ -192,25 +190,24 @@ class Restorer:
 
     def _without_edge_1(self, position: int, match: Match) -> Decision:
         fields = self.history.turns[position].turn.fields
-        if not self.may_take_back or not (texts := self._added_by_edge_1(position)):
+        if not (self._client and self.may_take_back):
             return Decision(match, fields)
-        # A translator may have made a field of another name from them, or plain text.
-        return Decision(match, without_texts_of(fields, texts), EventKind.WITHHELD, texts_to_remove=texts)
-
-    def _added_by_edge_1(self, position: int) -> list[str]:
-        """The strings that edge 1 put on this turn, and that the client's own turn does not hold."""
-        assert self._client is not None
-        client, echo = self._client.history, self._echoes[position]
-        if echo is None and len(client.turns) == len(self.history.turns):
+        echo, count = self._echoes[position], len(self._client.history.turns)
+        if echo is None and count == len(self.history.turns):
             echo = position
-        texts: set[str] = set()
-        for at in range(len(client.turns)) if echo is None else (echo,):
-            placed = client.turns[at]
-            if added := [field for field in self._client.decisions[at].fields if field not in placed.turn.fields]:
-                entries = [parse(entry) for entry in client.document.entries_in(placed.extent)]
-                own = "\n".join(text for _, text in strings(entries))
-                texts |= {text for field in added for text in texts_of(field) if text not in own}
-        return sorted(texts, key=lambda text: (-len(text), text))
+        added, texts = self._client.additions(range(count) if echo is None else (echo,))
+        # A translator may have made a field of another name from them, or plain text.
+        kept = [field for field in without_texts_of(fields, texts) if field not in added]
+        is_change = bool(texts) or len(kept) < len(fields)
+        return Decision(match, kept, EventKind.WITHHELD if is_change else None, texts_to_remove=texts)
+
+    def without_strays(self, body: bytes) -> bytes:
+        """If the proxy has folded turns into other messages, what edge 1 put on them can stand anywhere."""
+        client = self._client
+        if not (client and self.may_take_back and len(client.history.turns) > len(self.history.turns)):
+            return body
+        _, texts = client.additions(set(range(len(client.history.turns))).difference(self._echoes))
+        return body_without(body, texts, unless_in=client.history.document.body) if texts else body
 
     def without_added_thinking(self, position: int, decision: Decision) -> Decision:
         if not decision.adds:

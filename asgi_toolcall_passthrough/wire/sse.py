@@ -1,6 +1,6 @@
 """Server-sent events.
 
-A blank line ends a frame. Careless proxies leave it out, so a `data` line that is whole JSON ends one too.
+A blank line ends a frame. Careless proxies leave it out, so a `data` line that is whole ends one too.
 """
 
 import re
@@ -77,7 +77,9 @@ def _one_line_frames(text: bytes | bytearray, position: int) -> Iterator[Frame]:
 
 
 def _is_whole(payload: bytes) -> bool:
-    return payload == DONE or is_object(payload)
+    """Only the start of an object waits for more lines. Python writes some objects that are not JSON."""
+    is_closed = payload.endswith(b"}") and payload.count(b"{") == payload.count(b"}")
+    return not payload.startswith(b"{") or is_closed or is_object(payload)
 
 
 def _data(frame: bytes) -> bytes:
