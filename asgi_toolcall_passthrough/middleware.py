@@ -12,9 +12,10 @@ from .edges.callers import name_tenant
 from .edges.client import WRAPPED, pass_on, respond
 from .edges.context import RequestContext, Worker
 from .edges.intake import Verdict, take_in
+from .edges.signers import is_signed_by_client
 from .events import EventKind, Reporter, describe
 from .gateway.calls import Limits
-from .gateway.gateway import COUNT_TOKENS, Gateway
+from .gateway.gateway import Gateway
 from .ledger.cache import Cache
 from .ledger.incremental import IncrementalPlanner
 from .ledger.origins import Origins
@@ -62,8 +63,9 @@ class ToolCallPassthroughMiddleware(Options):
         is_wrapped = WRAPPED in scope
         dialect = None
         if scope["type"] == "http" and scope["method"] == "POST" and (self._gateway or not is_wrapped):
-            path = scope["path"].removesuffix(COUNT_TOKENS) if self._gateway else scope["path"]
-            dialect = self._worker.dialects.for_path(path)
+            dialect = self._worker.dialects.for_path(scope["path"])
+        elif scope["type"] == "websocket" and not is_wrapped:
+            dialect = self._worker.dialects.for_socket(scope["path"])
         if dialect and (tenant := self._name_tenant(scope)):
             await self._serve(dialect, tenant, scope, receive, send)
         elif is_wrapped:
@@ -87,7 +89,7 @@ class ToolCallPassthroughMiddleware(Options):
     async def _serve(self, dialect: Dialect, tenant: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         worker = self._worker
         context = RequestContext(worker, tenant)
-        if is_someones_items(scope["path"]):
+        if scope["type"] == "websocket" or is_someones_items(scope["path"]) or is_signed_by_client(scope):
             await pass_on(self.app, context, scope, receive, _with_counts(send, context))
             return
         intake = await take_in(scope, receive, worker.max_body_bytes)

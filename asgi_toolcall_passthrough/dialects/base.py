@@ -63,6 +63,11 @@ class Request(Struct, kw_only=True):
         return False
 
     @property
+    def asks_for_summaries(self) -> bool:
+        """Whether the vendor takes the field `SUMMARY` in this request."""
+        return False
+
+    @property
     def end_user(self) -> list[Any]:
         """Each of the ways in which a body can say whom it is sent for."""
         user_id = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
@@ -73,6 +78,8 @@ class Dialect(ABC):
     name: ClassVar[str]
     route: ClassVar[re.Pattern[str]]
     """Matches the end of a path."""
+    route_without_turn: ClassVar[re.Pattern[str] | None] = None
+    """The same for routes that take a history and answer with something else, such as a count of its tokens."""
     history_key: ClassVar[str]
     request_shape: ClassVar[msgspec.json.Decoder[Any]]
     joins_entries: ClassVar[bool] = False
@@ -81,6 +88,8 @@ class Dialect(ABC):
     """The fields that a complaint is about."""
     refusals: ClassVar[Sequence[Wording]] = ()
     """What only this API's vendors say. `refusals.py` has what any gateway may pass on."""
+    has_sockets: ClassVar[bool] = False
+    """Its route also takes WebSockets, whose frames a proxy may turn into HTTP calls."""
     home_family: ClassVar[str] = ""
     """The models that the API was made for."""
     no_id: ClassVar[Any] = ""
@@ -92,8 +101,17 @@ class Dialect(ABC):
 
     # Reading a request
 
+    def makes_turn(self, path: str) -> bool:
+        return not (self.route_without_turn and self.route_without_turn.search(path))
+
+    def model_route(self, path: str) -> str:
+        """The part of a path that a model's streamed, buffered and counting routes share."""
+        has_own_segment = not self.makes_turn(path) and ":" not in path
+        path = path.rstrip("/").rpartition("/")[0] if has_own_segment else path.rstrip("/").partition(":")[0]
+        return path.removesuffix("-with-response-stream").removesuffix("-stream")
+
     def open(self, body: bytes, text: bytes) -> Document:
-        return Document(body, text, self.request_shape, self.history_key)
+        return Document(body, text, self.request_shape.decode, (self.history_key,))
 
     @abstractmethod
     def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:
@@ -125,6 +143,10 @@ class Dialect(ABC):
     def adopt(self, field: Field) -> Field | None:
         """The signature in a field of any dialect, alone and as this one writes it. None if it has no place here."""
         return None
+
+    def take_over(self, field: Field) -> Field | None:
+        """A field that the same model issued in another dialect, as this one writes it."""
+        return self.adopt(field)
 
     def stand_ins(self, need: Need, turn: Turn, attempt: int) -> list[Field]:
         """What the vendor takes in place of a field that is gone."""

@@ -17,16 +17,20 @@ def call_kind(name: str) -> str:
     return f"{_CALL}{name}"
 
 
+def is_call(kind: str) -> bool:
+    return kind.startswith(_CALL)
+
+
 def align(issued: Sequence[str], present: Sequence[str]) -> dict[int, int]:
     """Map the positions of issued blocks to those of the same blocks now. Ours take no part."""
     if len(_calls(issued)) == len(_calls(present)) and _calls(issued) != _calls(present):  # the client renamed a tool
-        issued, present = ([_CALL if kind.startswith(_CALL) else kind for kind in each] for each in (issued, present))
+        issued, present = ([_CALL if is_call(kind) else kind for kind in each] for each in (issued, present))
     now = {label: position for position, label in _labels(present)}
     return {position: now[label] for position, label in _labels(issued) if label in now}
 
 
 def _calls(layout: Sequence[str]) -> list[str]:
-    return sorted(kind for kind in layout if kind.startswith(_CALL))
+    return sorted(kind for kind in layout if is_call(kind))
 
 
 def places(issued: Sequence[str], others: Sequence[str]) -> list[int]:

@@ -13,7 +13,7 @@ SKIP_VALIDATION = "skip_thought_signature_validator"
 SIGNATURE_KEYS = ("thoughtSignature", "thought_signature")
 
 _TEXT_KEYS = frozenset({"reasoning", "reasoning_content", "reasoning_text", "summary", "text", "thinking"})
-_BOOKKEEPING = frozenset({"format", "id", "index", "status", "type"})
+_BOOKKEEPING = frozenset({"closed", "format", "id", "index", "status", "type"})
 _BASE64 = re.compile(r"[A-Za-z0-9+/_-]+={0,2}")
 _ELLIPSIS = re.compile(r"\.{3,}|…")
 

@@ -1,14 +1,16 @@
 """What the first events of any API's reply say about the reply as a whole."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct, field
 
+from ..wire.framing import Unreadable
 from ..wire.values import decoder
 from .assembler import decoded
 
-MAY_HOLD_ERROR = re.compile(rb'"error"(?!\s*:\s*null)').search
+MAY_HOLD_ERROR = re.compile(rb'"error"(?!\s*:\s*null)|:exception-type|:error-code').search
 
 
 class _Head(Struct, gc=False):
@@ -35,3 +37,9 @@ def is_error(payload: bytes) -> bool:
 def model_in(payload: bytes) -> str:
     names = (name for head in _heads(payload) for name in (head.model, head.model_version))
     return next((name[:200] for name in names if isinstance(name, str)), "")
+
+
+def fail_on_error(payloads: Iterable[bytes]) -> None:
+    """For a stream in which an error is an event like any other."""
+    if any(payload.startswith(b'{"error"') for payload in payloads):
+        raise Unreadable("the vendor reported a failure inside its stream")

@@ -17,6 +17,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE
 _RUN = re.compile(r"[A-Za-z0-9]{16,}")
 _COUNTED = re.compile(r"(?:(?i:call|tool|functions?|use)+|(?:[A-Z]?[a-z]{3,}+){0,3})0*\d{0,4}")
 """Words and a counter, such as `toolCall12`."""
+_PUNCTUATION = re.compile(r"[\W_]+")
 _PORTABLE = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 _TAG_START = "_tp"
@@ -56,6 +57,14 @@ def tag_in(call_id: str) -> str:
 def without_tag(call_id: str) -> str:
     tag = tag_in(call_id)
     return call_id.replace(tag, "") if tag else call_id
+
+
+def is_worth_restoring(issued: str, present: str, name: str) -> bool:
+    """Kimi reads its own ids, such as `functions.read_file:0`. Clients strip their punctuation, or replace them."""
+    issued, present = without_tag(issued), without_tag(present)
+    if issued == present or long_id(issued, name):
+        return False
+    return f"{name}:" in issued or (bool(issued) and _PUNCTUATION.sub("", issued) == _PUNCTUATION.sub("", present))
 
 
 def is_portable(call_id: str) -> bool:

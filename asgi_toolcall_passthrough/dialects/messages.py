@@ -9,29 +9,30 @@ from msgspec.structs import replace
 
 from ..wire.values import (
     REMOVE,
-    UNREADABLE,
     Inside,
     Json,
     Object,
     Path,
     decoder,
-    elements,
-    encode,
     members,
     parse,
     splice,
-    unmask,
 )
 from .assembler import Assembler, IdPlace, decoded
 from .base import Dialect, Request, Role, user_role
-from .block_order import OURS, TEXT, call_kind, interleave, places
+from .block_order import OURS, TEXT, call_kind
+from .blocks import Blocks, keys_beyond
+from .claude_thinking import REASONING_CONTENT, THINKING, for_messages
+from .field_values import strings
 from .refusals import Need
-from .turns import Field, Text, Turn, content_pieces, field_edits, make_call, make_turn
+from .turns import SUMMARY, Field, Text, Turn, content_pieces, make_call, make_turn, parsed_arguments
 
-THINKING = "thinking"
 _THINKING_TYPES = ("thinking", "redacted_thinking")
 _FALLBACK = "fallback"
-_CALL_KEYS = frozenset({"cache_control", "id", "input", "name", "type"})
+_OPAQUE = "opaque blocks"
+_MESSAGE_TYPES = frozenset({TEXT, _FALLBACK, "container_upload", "document", "image", "tool_use"})
+"""With the vendor's own tools and their results, which clients clear on purpose, these are the message itself."""
+_MESSAGE_KEYS = frozenset({"cache_control", "citations", "id", "input", "name", "text", "type"})
 _ID_KEYS = {"tool_use": "id", "tool_result": "tool_use_id"}
 _IS_URGENT = re.compile(rb'"(?:message_delta|message_stop|tool_use)"').search
 _ERROR_TYPES = {
@@ -45,11 +46,12 @@ _ERROR_TYPES = {
 }
 
 
-class _Request(Request, kw_only=True):
+class MessagesRequest(Request, kw_only=True):
     entries: list[Raw] = field(name="messages")
     thinking: Any = None
     max_tokens: Any = None
     anthropic_version: Any = None
+    context_management: Any = None
 
     @property
     def is_for_a_model(self) -> bool:
@@ -58,6 +60,10 @@ class _Request(Request, kw_only=True):
     @property
     def asks_for_state(self) -> bool:
         return isinstance(self.thinking, dict) and self.thinking.get("type") != "disabled"
+
+    @property
+    def asks_for_summaries(self) -> bool:
+        return any(text.startswith("compact") for key, text in strings(self.context_management) if key == "type")
 
 
 class Delta(Struct, gc=False):
@@ -76,23 +82,41 @@ class StreamEvent(Struct, gc=False):
     content: list[Object] | None = None
 
 
-EVENT = decoder(StreamEvent)
+class _AnyDelta(Struct, gc=False):
+    index: int
+    delta: Object
+
+
+EVENT, _ANY_DELTA = decoder(StreamEvent), decoder(_AnyDelta)
 
 
 def blocks_of(content: Any) -> list[Any]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else list(content or ())
 
 
-def _kind(block: Object) -> str:
-    kind = block["type"]
-    return OURS if kind in _THINKING_TYPES else call_kind(block["name"]) if kind == "tool_use" else str(kind)
+class _MessagesBlocks(Blocks):
+    groups: ClassVar = {SUMMARY: False, _OPAQUE: False, THINKING: True}
+
+    def kind(self, block: Object) -> str:
+        return call_kind(block["name"]) if block["type"] == "tool_use" else str(block["type"])
+
+    def group(self, block: Object) -> str | None:
+        kind = block["type"]
+        if kind in _MESSAGE_TYPES or kind.endswith(("_tool_use", "_result")):
+            return None
+        return THINKING if kind in _THINKING_TYPES else SUMMARY if kind == "compaction" else _OPAQUE
+
+    def unknown_keys(self, block: Object) -> Object:
+        has_known_shape = block["type"] == TEXT or block["type"].endswith("tool_use")
+        return keys_beyond(_MESSAGE_KEYS, block) if has_known_shape else {}
 
 
-def _turn(blocks: Sequence[Object], text: Text | list[str], more: Sequence[Field] = ()) -> Turn:
+_BLOCKS = _MessagesBlocks()
+
+
+def _turn(blocks: Sequence[Object], text: Text | list[str]) -> Turn:
     calls = [make_call(b.get("id"), b["name"], b.get("input")) for b in blocks if b["type"] == "tool_use"]
-    thinking = [block for block in blocks if block["type"] in _THINKING_TYPES]
-    fields = [Field(THINKING, thinking, chained=True, layout=tuple(map(_kind, blocks)))] if thinking else []
-    return make_turn(calls, text, [*fields, *more])
+    return make_turn(calls, text, _BLOCKS.fields(blocks))
 
 
 class MessagesAssembler(Assembler):
@@ -105,7 +129,9 @@ class MessagesAssembler(Assembler):
         """In those two lists, by a block's index in the stream."""
         self._call_count = 0
         self._id_places: list[IdPlace] = []
-        self._has_thinking = False
+        self._has_state = False
+        self._opaque: dict[int, dict[str, list[Any]]] = {}
+        """For the position of each block of an unknown kind, the values that its deltas gave for each key."""
 
     def is_urgent(self, run: bytes) -> object:
         return _IS_URGENT(run)
@@ -115,6 +141,10 @@ class MessagesAssembler(Assembler):
         for event in decoded(payloads, EVENT):
             self.take(event)
         self._text.fold()
+        for other in decoded(payloads, _ANY_DELTA) if self._opaque else ():
+            if (pieces := self._opaque.get(self._positions.get(other.index, -1))) is not None:
+                for key in other.delta.keys() - {"type"}:
+                    pieces.setdefault(key, []).append(other.delta[key])
 
     def take(self, event: StreamEvent) -> None:
         if event.type == "content_block_delta" and (delta := event.delta):
@@ -142,26 +172,31 @@ class MessagesAssembler(Assembler):
         elif kind == "tool_use":
             self._id_places.append(IdPlace(0, self._call_count, (*path, "id"), block.get("id"), block["name"]))
             self._call_count += 1
-        self._has_thinking |= kind in _THINKING_TYPES
-        is_needed = self.keeps_text or kind in (*_THINKING_TYPES, "tool_use")
-        self._blocks.append(block if is_needed else {"type": kind})
+        group, keys = _BLOCKS.group(block), _BLOCKS.unknown_keys(block)
+        if group in (SUMMARY, _OPAQUE):
+            self._opaque[len(self._blocks)] = {}
+        self._has_state |= bool(group or keys)
+        is_needed = self.keeps_text or group or kind == "tool_use"
+        self._blocks.append(block if is_needed else {"type": kind} | keys)
         self._fragments.append([])
 
     def id_places(self) -> list[IdPlace]:
         return self._id_places
 
     def has_fields(self) -> bool:
-        return self._has_thinking
+        return self._has_state
 
     def blocks(self) -> list[Object]:
         """As a buffered reply would give them."""
         blocks = []
-        for block, fragments in zip(self._blocks, self._fragments, strict=True):
+        for position, (block, fragments) in enumerate(zip(self._blocks, self._fragments, strict=True)):
             kind, joined = block["type"], "".join(fragments)
-            if kind == THINKING or (kind == TEXT and joined):
+            if position in self._opaque:
+                block = _with_deltas(block, self._opaque[position])
+            elif kind == THINKING or (kind == TEXT and joined):
                 block = block | {kind: (block.get(kind) or "") + joined}
             elif joined:
-                block = block | {"input": _parsed(joined)}
+                block = block | {"input": parsed_arguments(joined)}
             blocks.append(block)
         return blocks
 
@@ -170,19 +205,23 @@ class MessagesAssembler(Assembler):
         return {0: _turn(self.blocks(), self._text)} if self.ended else {}
 
 
-def _parsed(arguments: str) -> Any:
-    """Text that is no JSON stays text."""
-    try:
-        return parse(unmask(arguments.encode()))
-    except UNREADABLE:
-        return arguments
+def _with_deltas(block: Object, deltas: dict[str, list[Any]]) -> Object:
+    """Strings append, as they do in every kind of block that is known. Of other values, the last one counts."""
+    whole = dict(block)
+    for key, pieces in deltas.items():
+        if given := [piece for piece in (block.get(key), *pieces) if piece is not None]:
+            whole[key] = "".join(given) if all(isinstance(piece, str) for piece in given) else given[-1]
+    if "partial_json" in whole:
+        whole["input"] = parsed_arguments(whole.pop("partial_json"))
+    return whole
 
 
 class Messages(Dialect):
     name = "anthropic-messages"
     route = re.compile(r"(?:/messages|:(?:r|streamR)awPredict)/?$")
+    route_without_turn = re.compile(r"(?:/messages/count_tokens|/count-tokens:rawPredict)/?$")
     history_key = "messages"
-    request_shape = decoder(_Request)
+    request_shape = decoder(MessagesRequest)
     field_names: ClassVar = {Need.THINKING: (THINKING,), Need.REASONING: (THINKING,), Need.SIGNATURE: (THINKING,)}
     home_family = "claude"
 
@@ -203,29 +242,10 @@ class Messages(Dialect):
         }
 
     def read_turn(self, parts: list[Any]) -> Turn:
-        # Other keys on a call are never recorded. They are read so that one can be taken out if it is refused.
-        calls = (block for block in parts if block["type"] == "tool_use")
-        extras = [Field(key, call[key], at) for at, call in enumerate(calls) for key in call if key not in _CALL_KEYS]
-        return _turn(parts, [block["text"] for block in parts if block["type"] == TEXT], extras)
+        return _turn(parts, [block["text"] for block in parts if block["type"] == TEXT])
 
     def write_turn(self, entries: Sequence[Raw], turn: Turn, fields: Sequence[Field]) -> Sequence[Json]:
-        content = members(entries[0])["content"]
-        parsed = parse(content)
-        blocks = blocks_of(parsed) if parsed else []
-        raws = elements(content if isinstance(parsed, list) else encode(blocks))
-        edits = field_edits(turn.fields, fields)
-        positions = [position for position, block in enumerate(blocks) if block["type"] == "tool_use"]
-        for call, position in enumerate(positions):
-            if call in edits:
-                raws[position] = Raw(splice(raws[position], edits[call]))
-        if None not in edits:
-            return [splice(entries[0], {"content": raws})]
-        others = [(raw, kind) for raw, kind in zip(raws, map(_kind, blocks), strict=True) if kind != OURS]
-        written: list[Any] = [raw for raw, _ in others]
-        for thinking in (each for each in fields if each.slot == (THINKING, None)):
-            where = places(thinking.layout, [kind for _, kind in others])
-            written = interleave(written, zip(where, thinking.value, strict=True))
-        return [splice(entries[0], {"content": written})] if written else []
+        return _BLOCKS.write_content(entries[0], turn, fields)
 
     def assembler(self, request: Request) -> Assembler:
         return MessagesAssembler()
@@ -239,12 +259,17 @@ class Messages(Dialect):
 
     def restorable(self, field: Field) -> Field | None:
         """After a `fallback` block, another model has taken over. The first one's thinking must stay out."""
-        if _FALLBACK not in field.layout:
+        if field.name != THINKING or _FALLBACK not in field.layout:
             return field
         cut = len(field.layout) - field.layout[::-1].index(_FALLBACK)
         before, blocks = field.layout[:cut], field.value[field.layout[:cut].count(OURS) :]
         layout = (*[kind for kind in before if kind != OURS], *field.layout[cut:])
         return replace(field, value=blocks, layout=layout) if blocks else None
+
+    def take_over(self, field: Field) -> Field | None:
+        if field.name == REASONING_CONTENT:
+            return replace(field, name=THINKING, value=list(map(for_messages, field.value)))
+        return self.restorable(field) if field.name == THINKING and field.layout else None
 
     def without_thinking(self, body: bytes) -> bytes:
         edits: Object = {THINKING: {"type": "disabled"}}

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from xxhash import xxh3_64
 
 from ..wire.framing import Framing
-from ..wire.sse import EventStream
 from ..wire.values import splice_at
 from .base import Dialect, Request
 from .heads import MAY_HOLD_ERROR, is_error, model_in
@@ -100,12 +99,14 @@ class ReplyReader(FrameEditor):
         if self._early_runs:
             self._read_early(framing, run)
         # Most frames of an event stream go on at once, and are parsed later.
-        if type(framing) is EventStream and not (assembler.ended or assembler.is_urgent(run)):
+        if framing.can_batch and not (assembler.ended or assembler.is_urgent(run)):
             self._unread += run
             if len(self._unread) > _BATCH_BYTES:
                 self._catch_up()
             return run
         self._catch_up()
+        if self.fault:
+            return run
         self._latest, self.has_news = [], True
         edited = [self._read(framing, frame, payload) if payload else frame for frame, payload in framing.frames(run)]
         self._passed.update(run := b"".join(edited))
@@ -124,7 +125,7 @@ class ReplyReader(FrameEditor):
         self._catch_up()
         self._is_closed = True
         # One JSON document that has ended its turns can have nothing to add.
-        self.has_news |= not (self._assembler.ended and self._frames_read == 1 and type(framing) is not EventStream)
+        self.has_news |= not (self._assembler.ended and self._frames_read == 1 and not framing.can_batch)
         return edited
 
     def _read(self, framing: Framing, frame: bytes, payload: bytes) -> bytes:
@@ -149,10 +150,13 @@ class ReplyReader(FrameEditor):
 
     def _catch_up(self) -> None:
         if self._unread and self.framing:
-            self._passed.update(self._unread)
-            self._latest = self.framing.payloads(bytes(self._unread))
-            self._unread.clear()
-            self._assembler.add(self._latest)
+            unread, self._unread = bytes(self._unread), bytearray()
+            self._passed.update(unread)
+            try:
+                self._latest = self.framing.payloads(unread)
+                self._assembler.add(self._latest)
+            except Exception as error:
+                self.fail(error)
 
     def _turns(self, *, unfinished: bool) -> dict[int, Turn]:
         """With the ids that the proxy was given."""

@@ -16,6 +16,8 @@ class Need(Enum):
     """What a vendor can complain about."""
 
     SIGNATURE = auto()
+    PART_SIGNATURES = auto()
+    """Gemini signatures on the parts of a turn that has no calls."""
     DETAILS = auto()
     """A Gemini signature, in OpenRouter's form."""
     REASONING = auto()

@@ -12,13 +12,17 @@ from ..wire.values import REMOVE, Json, Object, Path, decoder, dump, parse, spli
 from .assembler import Assembler, IdPlace, decoded
 from .base import Dialect, Request, Role
 from .block_order import OURS, TEXT, align, call_kind, interleave
+from .blocks import key_edits, key_fields, keys_beyond
 from .chat import openai_error
 from .refusals import Fault, Need
 from .turns import Call, Field, Text, Turn, content_pieces, content_text, make_call, make_turn, pair_calls
 
 REASONING = "reasoning"
 ITEM_IDS = "item ids"
-_CALL_TYPES = ("function_call", "custom_tool_call")
+_NAMED_CALLS = ("function_call", "custom_tool_call")
+_ARGUMENT_KEYS = ("arguments", "input", "operation", "action", "actions")
+# `created_by` is only for output: OpenAI refuses it in a request.
+_KNOWN_KEYS = frozenset({*_ARGUMENT_KEYS, "call_id", "content", "created_by", "id", "name", "role", "status", "type"})
 _CLIENT_OUTPUTS = frozenset(
     f"{kind}_call_output" for kind in ("function", "custom_tool", "computer", "local_shell", "apply_patch")
 )
@@ -67,16 +71,33 @@ def _kind(item: Object) -> str:
     kind = item.get("type") or "message"
     if kind == REASONING or (kind == "item_reference" and item["id"].startswith("rs_")):
         return OURS
-    return call_kind(item["name"]) if kind in _CALL_TYPES else TEXT if kind == "message" else str(kind)
+    return call_kind(item["name"]) if kind in _NAMED_CALLS else TEXT if kind == "message" else str(kind)
+
+
+def _is_call(item: Object) -> bool:
+    """Whether it is an item that the client answers, as far as it tells by itself."""
+    kind = item.get("type") or ""
+    return kind in _NAMED_CALLS or bool(
+        kind.endswith("_call") and item.get("call_id") and item.get("execution") != "server"
+    )
 
 
 def _call(item: Object) -> Call:
-    return make_call(item.get("call_id"), item["name"], item.get("arguments") or item.get("input"))
+    name = item["name"] if item["type"] in _NAMED_CALLS else item["type"]
+    return make_call(item.get("call_id"), name, next(filter(None, map(item.get, _ARGUMENT_KEYS)), None))
 
 
 def _call_marks(item: Object) -> list[str]:
     """Either one tells that an item is the same call."""
-    return [(call := _call(item)).id, call.arguments.hex()] if item.get("type") in _CALL_TYPES else []
+    return [(call := _call(item)).id, call.arguments.hex()] if _is_call(item) else []
+
+
+def _holder_kinds(items: Sequence[Object]) -> list[str]:
+    return [call_kind("") if _is_call(item) else _kind(item) for item in items]
+
+
+def _unknown_keys(item: Object) -> Object:
+    return keys_beyond(_KNOWN_KEYS, item) if _has_optional_id(item) else {}
 
 
 def _turn(items: Sequence[Object], text: Text | list[str], more: Sequence[Field] = (), also: Any = None) -> Turn:
@@ -86,7 +107,12 @@ def _turn(items: Sequence[Object], text: Text | list[str], more: Sequence[Field]
     if reasoning:
         notes = [[{key: item[key] for key in _PAIRING_KEYS if item.get(key)}, _call_marks(item)] for item in items]
         fields.append(Field(REASONING, reasoning, layout=layout, notes=notes, also=None if also == reasoning else also))
-    return make_turn([_call(item) for item in items if item.get("type") in _CALL_TYPES], text, fields)
+    if any(keys := list(map(_unknown_keys, items))):
+        fields += key_fields(_holder_kinds(items), keys)
+    calls = list(filter(_is_call, items))
+    turn = make_turn(list(map(_call, calls)), text, fields)
+    named = tuple([call for call, item in zip(turn.calls, calls, strict=True) if item["type"] in _NAMED_CALLS])
+    return turn if named == turn.calls else replace(turn, format_1=replace(turn, calls=named))
 
 
 class ResponsesAssembler(Assembler):
@@ -117,7 +143,7 @@ class ResponsesAssembler(Assembler):
 
     def _take_item(self, index: int, item: Object, *, is_done: bool) -> None:
         self._has_reasoning |= item.get("type") == REASONING
-        if item.get("type") in _CALL_TYPES and (is_done or item.get("call_id") is not None):
+        if _is_call(item) and (is_done or item.get("call_id") is not None):
             position = self._call_positions.setdefault(index, len(self._call_positions))
             self._note_id(position, ("item",), item)
         if is_done:
@@ -127,7 +153,7 @@ class ResponsesAssembler(Assembler):
         # The closing event holds another ciphertext, as valid as the one in `output_item.done`.
         self._final_reasoning = [item for item in output if item.get("type") == REASONING]
         self._has_reasoning |= bool(self._final_reasoning)
-        calls = [(index, item) for index, item in enumerate(output) if item.get("type") in _CALL_TYPES]
+        calls = [(index, item) for index, item in enumerate(output) if _is_call(item)]
         for position, (index, item) in enumerate(calls):
             self._note_id(position, (*path, "output", index), item)
         for index, item in enumerate(() if self._items else output):
@@ -135,13 +161,17 @@ class ResponsesAssembler(Assembler):
         self.ended = True
 
     def _note_id(self, position: int, path: Path, item: Object) -> None:
-        self._id_places.append(IdPlace(0, position, (*path, "call_id"), item.get("call_id"), item.get("name") or ""))
+        # Another kind may be one that the vendor runs itself. Then its output, later in the reply, has the same id.
+        if item["type"] in _NAMED_CALLS:
+            self._id_places.append(
+                IdPlace(0, position, (*path, "call_id"), item.get("call_id"), item.get("name") or "")
+            )
 
     def _keep(self, index: int, item: Object) -> None:
-        if not self.keeps_text and item.get("type") not in (REASONING, *_CALL_TYPES):
+        if not self.keeps_text and item.get("type") != REASONING and not _is_call(item):
             self._text.pieces += content_text(item.get("content")) if _kind(item) == TEXT else []
             self._text.fold()
-            item = {key: item.get(key) for key in ("type", *_PAIRING_KEYS)}
+            item = {key: item.get(key) for key in ("type", *_PAIRING_KEYS)} | _unknown_keys(item)
         self._items[index] = item
 
     def id_places(self) -> list[IdPlace]:
@@ -165,11 +195,15 @@ def _align_items(layout: Sequence[str], notes: Any, items: Sequence[Object]) -> 
     issued = {
         position: Call(marks[0], "", bytes.fromhex(marks[1])) for position, (_, marks) in enumerate(notes) if marks
     }
-    present = {at: replace(_call(item), name="") for at, item in enumerate(items) if item.get("type") in _CALL_TYPES}
+    present = {at: replace(_call(item), name="") for at, item in enumerate(items) if _is_call(item)}
     positions, places = list(issued), list(present)
     pairs = pair_calls(list(issued.values()), list(present.values()))
     others = {position: at for position, at in aligned.items() if position not in issued}
     return others | {positions[old]: places[new] for old, new in pairs.items()}
+
+
+def _without_id(item: Object) -> Object:
+    return {key: value for key, value in item.items() if key != "id"}
 
 
 def _pair(reasoning: Field, items: Sequence[Object]) -> tuple[list[tuple[int, bytes]], dict[int, Object]]:
@@ -192,6 +226,7 @@ def _pair(reasoning: Field, items: Sequence[Object]) -> tuple[list[tuple[int, by
             pointed_to = at is not None and items[at].get("id") == pairing.get("id")
             usable = [item for item in waiting if pointed_to or item.get("encrypted_content") or item.get("content")]
             paired = at is not None and bool(usable)
+            usable = usable or [_without_id(item) for item in waiting if item.get("summary")]
             placed += [(at, dump(item)) for item in usable if at is not None]
             waiting = []
         if paired and at is not None:
@@ -202,6 +237,7 @@ def _pair(reasoning: Field, items: Sequence[Object]) -> tuple[list[tuple[int, by
 class Responses(Dialect):
     name = "openai-responses"
     route = re.compile(r"/responses/?$")
+    route_without_turn = re.compile(r"/responses/(?:compact|input_tokens)/?$")
     history_key = "input"
     request_shape = decoder(_Request)
     joins_entries = True
@@ -215,6 +251,7 @@ class Responses(Dialect):
         (r"without its required \\?'reasoning\\?' item", Fault.INVALID, Need.PAIRING),
         (r"input item ID does not belong to this connection", Fault.INVALID, Need.ITEMS),
     )
+    has_sockets = True
     home_family = "gpt"
 
     def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:
@@ -240,6 +277,8 @@ class Responses(Dialect):
     def write_turn(self, entries: Sequence[Raw], turn: Turn, fields: Sequence[Field]) -> Sequence[Json]:
         old, new = ({each.name: each for each in group} for group in (turn.fields, fields))
         pairs = [(entry, parse(entry)) for entry in entries]
+        if unknown := key_edits(_holder_kinds([item for _, item in pairs]), turn.fields, fields):
+            pairs = [(Raw(splice(entry, unknown.get(at, {}))), item) for at, (entry, item) in enumerate(pairs)]
         placed: list[tuple[int, bytes]] = []
         keys: dict[int, Object] = {}
         if old.get(REASONING) != new.get(REASONING):
@@ -248,7 +287,7 @@ class Responses(Dialect):
                 placed, keys = _pair(new[REASONING], [item for _, item in pairs])
         if ITEM_IDS in old and (ITEM_IDS not in new or (REASONING in old and REASONING not in new)):
             keys = {at: {"id": REMOVE} for at, (_, item) in enumerate(pairs) if _has_optional_id(item)}
-        elif REASONING in new and not placed:
+        elif REASONING in new and not placed and (not unknown or old.get(REASONING, new[REASONING]) != new[REASONING]):
             return entries
         written: list[Json] = [_with_keys(*pair, keys.get(at)) for at, pair in enumerate(pairs)]
         return interleave(written, placed)
@@ -279,10 +318,10 @@ def _is_the_vendors(kind: str, item: Object) -> bool:
 
 
 def _has_optional_id(item: Object) -> bool:
-    return item.get("type") in _CALL_TYPES or _kind(item) == TEXT
+    return _is_call(item) or _kind(item) == TEXT
 
 
 def _with_keys(entry: Raw, item: Object, keys: Object | None) -> Json:
     if keys and _kind(item) == TEXT and keys.get("id", REMOVE) is not REMOVE and not item.get("type"):
-        keys = {key: value for key, value in keys.items() if key != "id"}  # the short form of a message has no id
+        keys = _without_id(keys)  # the short form of a message has no id
     return splice(entry, keys) if keys else entry

@@ -8,8 +8,11 @@ from msgspec import Struct
 from msgspec.json import Decoder
 from xxhash import xxh3_128, xxh3_128_digest
 
-from ..wire.values import REMOVE, Object, encode, encode_sorted, unmask, view
+from ..wire.values import REMOVE, UNREADABLE, Object, encode, encode_sorted, parse, unmask, view
 from .ids import long_id
+
+SUMMARY = "summary of the input"
+"""The name of a field that the vendor reads in place of all that came before it."""
 
 _NO_ARGUMENTS = xxh3_128_digest(b"{}")
 _EXACT_INTEGERS = 2**53
@@ -58,6 +61,8 @@ class Turn(Struct, frozen=True, gc=False):
     text: bytes
     """A digest of its text."""
     fields: tuple[Field, ...]
+    format_1: "Turn | None" = None
+    """The calls and text that the keys of store format 1 are made of, if those are others."""
 
 
 class Text:
@@ -107,6 +112,14 @@ def _digest_arguments(arguments: Any) -> bytes:
     except (ValueError, RecursionError):
         spelled = text
     return xxh3_128_digest(spelled)
+
+
+def parsed_arguments(arguments: str) -> Any:
+    """Text that is no JSON stays text."""
+    try:
+        return parse(unmask(arguments.encode()))
+    except UNREADABLE:
+        return arguments
 
 
 def content_pieces(content: Any) -> list[bytes]:

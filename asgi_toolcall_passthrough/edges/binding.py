@@ -12,6 +12,8 @@ class Binding(NamedTuple):
     context: RequestContext
     is_explicit: bool = False
     """The proxy has said so with `bind`, and has not just inherited it."""
+    is_socket: bool = False
+    """A WebSocket carries many requests, so each of its calls stands alone."""
 
 
 current: ContextVar[Binding | None] = ContextVar("toolcall_passthrough", default=None)

@@ -1,5 +1,6 @@
 """Who is calling: the tenant, and the caller within it. Only digests of the answers are kept."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from hashlib import blake2b
 from typing import Any
@@ -13,6 +14,9 @@ from ..wire.values import encode_sorted
 TenantOf = Callable[[Scope], str | bytes | int | None]
 
 CREDENTIAL_HEADERS = frozenset({b"api-key", b"authorization", b"x-api-key", b"x-goog-api-key", b"x-litellm-api-key"})
+_KEY_IN_PROTOCOL = b"openai-insecure-api-key."
+"""A browser cannot set a WebSocket's headers."""
+_SIGV4_KEY_ID = re.compile(rb"AWS4-\S+\s+Credential=([^/,\s]+)")
 _PERSONAL_WORDS = (b"auth", b"token", b"user")
 _USER_ATTRIBUTES = ("identity", "id", "pk", "username", "email", "display_name")
 
@@ -35,11 +39,14 @@ def _credentials(scope: Scope) -> list[bytes]:
     found = [value for name, value in scope.get("headers", ()) if name.lower() in CREDENTIAL_HEADERS]
     if query := scope.get("query_string"):
         found += [key.encode() for key in parse_qs(query.decode("latin-1")).get("key", ())]
-    return found
+    protocols = [each.encode() for each in scope.get("subprotocols") or ()]
+    return found + [each.removeprefix(_KEY_IN_PROTOCOL) for each in protocols if each.startswith(_KEY_IN_PROTOCOL)]
 
 
 def _bare(credential: bytes) -> bytes:
     """One key is one tenant, in whichever header it comes."""
+    if signed := _SIGV4_KEY_ID.match(credential):  # the rest differs on every request
+        return signed[1]
     words = credential.split()
     return b" ".join(words[1:] if words and words[0].lower() == b"bearer" else words)
 

@@ -42,8 +42,8 @@ async def respond(
 
 
 async def pass_on(app: App, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
-    """For a body that we cannot read, such as a compressed one. A model call that the app makes is still tapped."""
-    inner, token = {**scope, WRAPPED: True}, current.set(Binding(context))
+    """For a WebSocket, or a body that we cannot read or edit. A model call that the app makes is still tapped."""
+    inner, token = {**scope, WRAPPED: True}, current.set(Binding(context, is_socket=scope["type"] == "websocket"))
     try:
         await app(inner, receive, send)
     finally:
@@ -86,7 +86,9 @@ async def _prepare(context: RequestContext, dialect: Dialect, body: bytes, path:
     if history is None:
         return None
     # We cannot know the vendor here, so the route and the model's name stand in for it. A path can hold a key.
-    route = xxh3_64_hexdigest(path.rstrip("/").partition(":")[0].encode(errors="replace"))
-    call = ModelCall(context, history, body, Origin(f"route {route}", context.records.model), is_upstream=False)
+    makes_turn = dialect.makes_turn(path)
+    route = xxh3_64_hexdigest(dialect.model_route(path).encode(errors="replace"))
+    origin = Origin(f"route {route}", context.records.model)
+    call = ModelCall(context, history, body, origin, is_upstream=False, makes_turn=makes_turn)
     await call.prepare()
     return call

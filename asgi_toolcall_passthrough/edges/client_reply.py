@@ -74,7 +74,7 @@ class ClientReply:
         await call.conclude(status)
         if status == 500:
             await call.note_crash()
-        if 200 <= status < 300:
+        if 200 <= status < 300 and call.makes_turn:
             self._watch(header(message, b"content-encoding"))
         if self._editor:
             if header(message, b"content-length") and "/json" in header(message, b"content-type").lower():

@@ -18,9 +18,10 @@ from ..ledger.origins import Origin, Origins
 from ..ledger.plan import Plan, Planner
 from ..ledger.repository import Records, Repository
 from ..wire.codings import UnknownCoding
-from ..wire.framing import TooLarge
+from ..wire.framing import TooLarge, Unreadable
 from ..wire.values import UNREADABLE, mask
 from .claim import Claim
+from .signers import Signers
 
 _WHY_UNREAD = {
     TooLarge: "a reply, or one of its frames, is over max_body_bytes; it passed unread",
@@ -71,6 +72,7 @@ class RequestContext:
         """The route, if the client is expected to be shown all of the vendor's fields."""
         self.issued: list[NewRecord] = []
         """What edge 3 has recorded, and edge 4 has not compared with the client's reply yet."""
+        self.signers = Signers()
         self.upstream_status = 0
         """Of the last call that a tap has seen."""
         self.missed_a_call = False
@@ -148,5 +150,7 @@ class RequestContext:
     def report_unread(self, error: Exception) -> None:
         if type(error) in _WHY_UNREAD:
             self.report(EventKind.SKIPPED, detail=_WHY_UNREAD[type(error)])
+        elif isinstance(error, Unreadable):
+            self.report(EventKind.SKIPPED, detail=f"{error}; the reply passed unread")
         else:
             self.report_fault(error, "reading a reply")

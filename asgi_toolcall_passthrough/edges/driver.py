@@ -29,10 +29,18 @@ class ModelCall:
     """
 
     def __init__(
-        self, context: RequestContext, history: History, body: bytes, origin: Origin, *, is_upstream: bool
+        self,
+        context: RequestContext,
+        history: History,
+        body: bytes,
+        origin: Origin,
+        *,
+        is_upstream: bool,
+        makes_turn: bool,
     ) -> None:
         """`body` is what would be sent without us."""
         self.context, self.history, self.origin = context, history, origin
+        self.makes_turn = makes_turn
         self._given, self._is_upstream = body, is_upstream
         self._kind = Kind.ISSUED if is_upstream else Kind.SHOWN
         self._restorer = Restorer(history, self._client_side(), origin, context.worker.origins, is_upstream=is_upstream)
@@ -104,9 +112,14 @@ class ModelCall:
         try:
             return self._attempts.retry(status, error)
         except Exception as fault:
-            self.context.report_fault(fault, "recovering")
-            was_edited, self._attempts = self.body is not None, None
+            was_edited = self.body is not None
+            self.give_up(fault, "recovering")
             return was_edited
+
+    def give_up(self, fault: Exception, doing: str) -> None:
+        """From now on, send the given bytes."""
+        self.context.report_fault(fault, doing)
+        self._attempts = None
 
     async def conclude(self, status: int) -> None:
         """The last answer has come. Report what was done, and store what was learnt."""

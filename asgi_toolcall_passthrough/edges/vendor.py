@@ -7,27 +7,25 @@ and drives them with `run_blocking`.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
+from urllib.parse import unquote, urlsplit
 
 from ..dialects import model_in_path
-from ..dialects.base import Dialect
 from ..dialects.traffic import Opening, is_someones_items
 from ..events import EventKind
 from ..wire.codings import UnknownCoding, decompressor
 from .binding import Binding, current
-from .context import RequestContext
 from .driver import ModelCall
 from .recording import Recording
+from .signers import Sign, is_signed
 
 R = TypeVar("R")
 
-_BODY_SEALS = frozenset(
-    {"content-digest", "content-md5", "digest", "repr-digest", "signature", "x-amz-content-sha256", "x-content-sha256"}
-)
 STALE_AFTER_EDIT = frozenset({"content-digest", "content-length", "content-md5", "digest", "repr-digest"})
 """Headers of a reply that would be wrong once its body is edited."""
 _PATIENT_SECONDS, _HURRIED_SECONDS = 0.5, 0.05
 """How long an error's body may take. It normally comes with the status, on which a router may be waiting to act."""
 _NO_ANSWER = 599
+_SIGNER_NOT_SEEN = "an upstream request has a digest, or a signature that botocore did not make here; it was not edited"
 
 
 class Target(NamedTuple):
@@ -36,6 +34,11 @@ class Target(NamedTuple):
     host: str
     port: int | None
     path: str
+
+    @classmethod
+    def of(cls, method: str, url: str) -> "Target":
+        parts = urlsplit(url)
+        return cls(method, parts.scheme, parts.hostname or "", parts.port, unquote(parts.path))
 
 
 class ClientRequest(ABC, Generic[R]):
@@ -53,8 +56,8 @@ class ClientRequest(ABC, Generic[R]):
         """None for a body that is streamed."""
 
     @abstractmethod
-    async def send(self, body: bytes | None) -> tuple[int, R]:
-        """Send the request with this body, or with None as it is."""
+    async def send(self, body: bytes | None, headers: Mapping[str, str]) -> tuple[int, R]:
+        """Send the request with this body, and these headers over its own. With None, send it as it came."""
 
     @abstractmethod
     async def error_body(self, response: R, seconds: float) -> bytes:
@@ -80,19 +83,20 @@ async def exchange(binding: Binding, request: ClientRequest[R]) -> R:
     # A client that runs on top of another tapped one is handled here, and not again below.
     token = current.set(None)
     try:
-        call = await _prepare(binding, request)
-        if call is None:
-            return (await request.send(None))[1]
-        status, response = await _send_until_settled(call, request)
-        return await _record(call, request, response) if 200 <= status < 300 else response
+        prepared = await _prepare(binding, request)
+        if prepared is None:
+            return (await request.send(None, {}))[1]
+        call, sign = prepared
+        status, response = await _send_until_settled(call, request, sign)
+        return await _record(call, request, response) if 200 <= status < 300 and call.makes_turn else response
     finally:
         current.reset(token)
 
 
-async def _prepare(binding: Binding, request: ClientRequest[R]) -> ModelCall | None:
+async def _prepare(binding: Binding, request: ClientRequest[R]) -> tuple[ModelCall, Sign | None] | None:
     """Edge 2. None for a request that we leave alone."""
     is_late = binding.context.is_closed
-    context = binding.context.for_late_call() if is_late else binding.context
+    context = binding.context.for_late_call() if is_late or binding.is_socket else binding.context
     worker = context.worker
     try:
         method, scheme, host, port, path = request.target()
@@ -109,35 +113,37 @@ async def _prepare(binding: Binding, request: ClientRequest[R]) -> ModelCall | N
         history = context.read(dialect, body)
         if history is None or (is_late and not (binding.is_explicit or context.claim.accepts(history))):
             return None
-        if _is_signed(context, dialect, request.headers()):
+        headers, sign = request.headers(), None
+        if is_signed(headers) and not (sign := binding.context.signers.find(headers)):
+            context.report(EventKind.SKIPPED, 1, dialect.name, _SIGNER_NOT_SEEN)
             context.missed_a_call = True
             return None
         if context.client and context.client.last_words == history.last_words:
             context.claim.has_had_first_call = True
         model = history.document.view.model or model_in_path(path)
         origin = worker.origins.of(host, port or (443 if scheme == "https" else 80), model)
-        call = ModelCall(context, history, body, origin, is_upstream=True)
+        call = ModelCall(context, history, body, origin, is_upstream=True, makes_turn=dialect.makes_turn(path))
     except Exception as error:
         context.report_fault(error, "reading an upstream request")
         return None
     await call.prepare()
-    return call
+    return call, sign
 
 
-def _is_signed(context: RequestContext, dialect: Dialect, headers: Mapping[str, str]) -> bool:
-    signed = not _BODY_SEALS.isdisjoint(headers) or headers.get("authorization", "")[:5] in ("AWS4-", b"AWS4-")
-    if signed:
-        detail = "an upstream request is signed (SigV4 or a digest), so it was not edited"
-        context.report(EventKind.SKIPPED, 1, dialect.name, detail)
-    return signed
+def _next_attempt(call: ModelCall, sign: Sign | None) -> tuple[bytes | None, Mapping[str, str]]:
+    try:
+        return call.body, sign(call.body) if sign and call.body else {}
+    except Exception as error:
+        call.give_up(error, "signing")
+        return None, {}
 
 
-async def _send_until_settled(call: ModelCall, request: ClientRequest[R]) -> tuple[int, R]:
+async def _send_until_settled(call: ModelCall, request: ClientRequest[R], sign: Sign | None) -> tuple[int, R]:
     context = call.context
     while True:
         try:
             context.upstream_status = _NO_ANSWER
-            status, response = await request.send(call.body)
+            status, response = await request.send(*_next_attempt(call, sign))
         except Exception as error:
             # A response hook that calls `raise_for_status` raises inside `send`.
             refused = getattr(error, "response", None)

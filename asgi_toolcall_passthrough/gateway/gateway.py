@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..asgi import App, Receive, Scope, Send, inner_scope, replay, send_json, share_routing
+from ..asgi import App, Receive, Scope, Send, send_json, share_routing
 from ..dialects.base import Dialect
 from ..edges.binding import RequestHandle
 from ..edges.callers import name_caller
@@ -15,8 +15,6 @@ from .hidden_rounds import HiddenRounds
 from .loop import Loop
 from .request import LoopRequest
 from .tools import Tool
-
-COUNT_TOKENS = "/count_tokens"
 
 
 class Gateway:
@@ -50,9 +48,7 @@ class Gateway:
             context.report_fault(error, "preparing the gateway loop")
         # Bound to no request: a tool's own calls to a model are none of this conversation's business.
         with RequestHandle(None).bind():
-            if scope["path"].endswith(COUNT_TOKENS):
-                await app(scope if first is body else inner_scope(scope, first), replay(first, receive), send)
-            elif request and request.declared:
+            if request and request.declared and dialect.makes_turn(scope["path"]):
                 await self._loop(app, context, request, body, scope, receive, send)
             else:
                 await respond(app, context, dialect, first, scope, receive, send, is_rewritten=first is not body)

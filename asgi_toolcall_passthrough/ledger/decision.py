@@ -37,6 +37,10 @@ class Decision(Struct, gc=False):
     """What edge 1 added, and this vendor may not have."""
     new_ids: Mapping[str, str] = NO_IDS
     """For its calls and their results, by the id that they have."""
+    vendors_ids: Mapping[str, str] = NO_IDS
+    """Those of them that put back what the vendor issued."""
+    depends_on_request: bool = False
+    """The request's settings or its system prompt can change it."""
 
     before_remedy: Sequence[Field] = ()
     """What it would be sent with if no remedy were known."""

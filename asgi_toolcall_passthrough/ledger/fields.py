@@ -1,5 +1,6 @@
 """Which fields a turn should have, given what it has and what was recorded."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
@@ -7,7 +8,7 @@ from xxhash import xxh3_128_digest
 
 from ..dialects.base import Dialect
 from ..dialects.field_values import Echo, judge, one_alphabet, texts_of, tokens
-from ..dialects.ids import long_id
+from ..dialects.ids import is_worth_restoring, long_id, without_tag
 from ..dialects.turns import Field, Turn, pair_calls
 from ..events import EventKind
 from ..wire.values import encode
@@ -18,19 +19,35 @@ def issued_for(turn: Turn, record: Record, dialect: Dialect, *, leads: bool = Tr
     """The record's fields, for the calls as they stand in this turn. Unless it `leads`, only those on calls."""
     fields: Iterable[Field] = record.fields
     if record.dialect != dialect.name:  # one host can serve two APIs
-        fields = filter(None, map(dialect.adopt, fields))
+        fields = filter(None, map(dialect.take_over, fields))
     elif record.kind is not Kind.REMEDY:
         fields = filter(None, map(dialect.restorable, fields))
     if record.calls == turn.calls:
         return list(fields)
-    positions = call_positions(record)
-    by_id = {positions.get(long_id(call.id, call.name), -1): position for position, call in enumerate(turn.calls)}
-    pairs = pair_calls(record.calls, turn.calls) if -1 in by_id else by_id
+    pairs = _paired_calls(turn, record)
     return [
         field if field.call is None else replace(field, call=pairs[field.call])
         for field in fields
         if (leads if field.call is None else field.call in pairs)
     ]
+
+
+def _paired_calls(turn: Turn, record: Record) -> dict[int, int]:
+    """The positions of the record's calls in this turn."""
+    positions = call_positions(record)
+    by_id = {positions.get(long_id(call.id, call.name), -1): position for position, call in enumerate(turn.calls)}
+    return pair_calls(record.calls, turn.calls) if -1 in by_id else by_id
+
+
+def respelled_ids(turn: Turn, record: Record) -> dict[str, str]:
+    """The vendor's own ids, by the ids that the turn has in their place."""
+    uses = Counter(call.id for call in turn.calls)
+    pairs = [(record.calls[issued], turn.calls[present].id) for issued, present in _paired_calls(turn, record).items()]
+    return {
+        present: without_tag(issued.id)
+        for issued, present in pairs
+        if present and uses[present] == 1 and is_worth_restoring(issued.id, present, issued.name)
+    }
 
 
 def merge(present: Sequence[Field], issued: Sequence[Field], *, certain: bool) -> tuple[list[Field], EventKind]:

@@ -169,8 +169,8 @@ class HistoryReader(Struct, eq=False):
             self.echoed_bytes += extent.span[1] - extent.span[0]
         self.everything = xxh3_128_digest(prefix.everything + reply + turn.text, seed)
         self.messages, self.prompts, self.results = b"", b"", []
-        for call in turn.calls:
-            self.call_ids.add(without_tag(call.id))
+        self.call_ids.update([without_tag(call.id) for call in turn.calls])
+        for call in (turn.format_1 or turn).calls:
             chained = (self.format_1_conversation, call.name.encode(), call.arguments)
             self.format_1_conversation = digest(chained, seed)
 

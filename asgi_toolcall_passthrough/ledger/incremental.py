@@ -251,7 +251,8 @@ def _turns_to_check(kept: _KeptPlan, history: History) -> list[int]:
 
 def _is_open(decision: Decision, restorer: Restorer) -> bool:
     # What is taken back depends on the client's request, which is not among the bytes that a checkpoint covers.
-    return not decision.match.is_final or (restorer.may_take_back and (not decision.stamp or decision.reverts > 0))
+    may_take_back = restorer.may_take_back and (not decision.stamp or decision.reverts > 0)
+    return not decision.match.is_final or may_take_back or decision.depends_on_request
 
 
 def _are_alike(one: Decision, other: Decision) -> bool:

@@ -46,8 +46,9 @@ class Plan(Struct, eq=False):
     def _add(self, restorer: Restorer, decision: Decision) -> None:
         placed = restorer.history.turns[len(self.decisions)]
         self._rename_results(restorer, placed.results_before, self.patches)
-        if placed.turn.calls:
-            self.new_ids = decision.new_ids
+        if placed.turn.calls:  # a client may split a reply's calls over turns, and put all the results after them
+            is_same_reply = self.new_ids and not placed.results_before
+            self.new_ids = {**self.new_ids, **decision.new_ids} if is_same_reply else decision.new_ids
         if decision.reverts > self.reverts:
             self.reverts = decision.reverts
         if decision.patch is not None:

@@ -6,12 +6,12 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from ..dialects.ids import long_id, plain_id, without_tag
-from ..dialects.turns import Field, Turn
+from ..dialects.turns import SUMMARY, Field, Turn
 from ..events import EventKind
 from .client_side import ClientSide, body_without
-from .decision import Decision, Writer
+from .decision import NO_IDS, Decision, Writer
 from .echoes import find_echoes, ids_on_either_side
-from .fields import digest_fields, issued_for, merge, without_signed, without_texts_of
+from .fields import digest_fields, issued_for, merge, respelled_ids, without_signed, without_texts_of
 from .history import History
 from .keys import Conversation, Lookup
 from .matching import Evidence, Found, Match, Matcher
@@ -85,7 +85,7 @@ class Restorer:
         position, record = lookup.position, match.record
         turn, dialect = self.history.turns[position].turn, self.history.dialect
         if record and self._may_restore(record, position):
-            decision = self._from_record(turn, match, record)
+            decision = self._from_record(position, match, record)
         else:
             decision = self._without_edge_1(position, match)
             if record:
@@ -114,11 +114,25 @@ class Restorer:
         )
         return self.writer.written(position, decision)
 
-    def _from_record(self, turn: Turn, match: Match, record: Record) -> Decision:
+    def _from_record(self, position: int, match: Match, record: Record) -> Decision:
+        turn = self.history.turns[position].turn
         leads = self._leads(turn, record)
         recorded = issued_for(turn, record, self.history.dialect, leads=leads)
+        has_summary = any(field.name == SUMMARY for field in recorded)
+        if has_summary and not self._takes_summary(record, position):
+            recorded = [field for field in recorded if field.name != SUMMARY]
         fields, outcome = merge(turn.fields, recorded, certain=match.evidence is Evidence.OWN_ID)
-        return Decision(match, fields, outcome if recorded else None, recorded, stamp=record.turn_stamp if leads else 0)
+        decision = Decision(match, fields, outcome if recorded else None, recorded, record.turn_stamp if leads else 0)
+        decision.depends_on_request = has_summary
+        if self.is_upstream and record.calls != turn.calls and self._is_own(record):
+            decision.new_ids = decision.vendors_ids = respelled_ids(turn, record)
+            if decision.new_ids and decision.outcome in (None, EventKind.INTACT):
+                decision.outcome = EventKind.REPLACED
+        return decision
+
+    def _takes_summary(self, record: Record, position: int) -> bool:
+        """The vendor would read it in place of what comes before, so that must be what it sums up."""
+        return self.history.document.view.asks_for_summaries and self.conversation.is_input_of(record, position)
 
     def _withhold(self, decision: Decision, record: Record) -> None:
         decision.outcome = decision.outcome or (EventKind.WITHHELD if record.fields else None)
@@ -178,13 +192,14 @@ class Restorer:
         if not self.is_upstream:  # what edge 4 added stays out
             slots = {field.slot for field in decision.before_remedy}
             bare.fields = [field for field in bare.fields if field.slot in slots]
-        is_change = list(bare.fields) != list(decision.before_remedy)
+        is_change = bool(decision.vendors_ids) or list(bare.fields) != list(decision.before_remedy)
         return replace(
             decision,
             fields=bare.fields,
             texts_to_remove=bare.texts_to_remove,
             outcome=EventKind.RECOVERED if is_change else None,
             thinking_off=False,
+            new_ids=NO_IDS if decision.vendors_ids else decision.new_ids,
             reverts=reverts if is_change else 0,
         )
 

@@ -8,10 +8,13 @@ from typing import Any
 import wrapt
 
 from ..events import describe, logger
-from . import aiohttp, httpx, requests
+from . import aiohttp, botocore, httpx, requests, sigv4
 
 _TAPS: dict[str, Callable[[Any], None]] = {
     "aiohttp": aiohttp.install,
+    "botocore.auth": sigv4.install,
+    "botocore.crt.auth": sigv4.install_for_crt,
+    "botocore.httpsession": botocore.install,
     "httpx": httpx.install,
     "httpx2": httpx.install,
     "requests": requests.install,

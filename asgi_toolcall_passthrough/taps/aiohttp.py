@@ -74,6 +74,7 @@ class _AiohttpRequest(ClientRequest[Any]):
         self._library, self._content_type = library, content_type
         self._handler, self._request, self._decompresses = handler, request, decompresses
         self._original = b""
+        self._own_headers: Any = None
         self._was_edited = False
 
     def target(self) -> Target:
@@ -88,15 +89,24 @@ class _AiohttpRequest(ClientRequest[Any]):
             self._original = await self._request.body.as_bytes()
         return self._original or None
 
-    async def send(self, body: bytes | None) -> tuple[int, Any]:
+    async def send(self, body: bytes | None, headers: Mapping[str, str]) -> tuple[int, Any]:
         if body is not None or self._was_edited:
-            self._was_edited = True
-            await self._request.update_body(body or self._original)
+            await self._put(body, headers)
         response = await self._handler(self._request)
         if self._was_edited and 300 <= response.status < 400:
             # aiohttp follows a redirect with this request's body, under the proxy's own Content-Length.
-            await self._request.update_body(self._original)
+            await self._put(None, {})
         return response.status, response
+
+    async def _put(self, body: bytes | None, headers: Mapping[str, str]) -> None:
+        """aiohttp's request cannot be copied, so it is changed, and changed back."""
+        request = self._request
+        self._was_edited = True
+        self._own_headers = self._own_headers or request.headers.copy()
+        request.headers.clear()
+        request.headers.extend(self._own_headers)
+        request.headers.update(headers)
+        await request.update_body(body or self._original)
 
     async def error_body(self, response: Any, seconds: float) -> bytes:
         original, body = response.content, b""

@@ -61,13 +61,14 @@ class _HttpxRequest(ClientRequest[Any]):
         except self._library.RequestNotRead:
             return None
 
-    async def send(self, body: bytes | None) -> tuple[int, Any]:
+    async def send(self, body: bytes | None, headers: Mapping[str, str]) -> tuple[int, Any]:
         request = self._request
         if body is not None:
             stream = self._library.ByteStream(body)
             request = self._library.Request(
                 request.method, request.url, headers=request.headers, stream=stream, extensions=request.extensions
             )
+            request.headers.update(headers)
             request.headers["Content-Length"] = str(len(body))
             request.headers.pop("Transfer-Encoding", None)
             request.read()

@@ -1,11 +1,8 @@
 """The tap for requests: `Session.send`."""
 
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import wraps
-from io import RawIOBase
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from ..edges.binding import active_binding
 from ..edges.recording import Recording
@@ -13,24 +10,7 @@ from ..edges.vendor import STALE_AFTER_EDIT, ClientRequest, Target, exchange
 from ..stores.guard import run_blocking
 from ..wire.codings import decompressed
 from .read_ahead import ReadAhead
-
-
-class _File(RawIOBase):
-    """Chunks, as the file that a urllib3 response reads."""
-
-    def __init__(self, chunks: Iterator[bytes], original: Any) -> None:
-        self._chunks, self._original, self._rest = chunks, original, b""
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or next(self._chunks, b"")
-        length = min(len(buffer), len(self._rest))
-        buffer[:length], self._rest = self._rest[:length], self._rest[length:]
-        return length
-
-    def close(self) -> None:
-        super().close()
-        # Closing waits for a read that is under way, and the proxy must not wait with it.
-        threading.Thread(target=self._original.close, daemon=True).start()
+from .urllib3_body import with_chunks
 
 
 class _RequestsRequest(ClientRequest[Any]):
@@ -38,8 +18,7 @@ class _RequestsRequest(ClientRequest[Any]):
         self._library, self._send, self._request, self._is_streamed = library, send, request, is_streamed
 
     def target(self) -> Target:
-        url = urlsplit(self._request.url)
-        return Target(self._request.method, url.scheme, url.hostname or "", url.port, unquote(url.path))
+        return Target.of(self._request.method, self._request.url)
 
     def headers(self) -> Mapping[str, str]:
         return dict(self._request.headers.lower_items())
@@ -48,11 +27,12 @@ class _RequestsRequest(ClientRequest[Any]):
         body = self._request.body
         return body.encode() if isinstance(body, str) else body if isinstance(body, bytes) else None
 
-    async def send(self, body: bytes | None) -> tuple[int, Any]:
+    async def send(self, body: bytes | None, headers: Mapping[str, str]) -> tuple[int, Any]:
         request = self._request
         if body is not None:
             request = request.copy()
             request.body = body
+            request.headers.update(headers)
             request.prepare_content_length(body)
         response = self._send(request)
         return response.status_code, response
@@ -60,12 +40,9 @@ class _RequestsRequest(ClientRequest[Any]):
     async def error_body(self, response: Any, seconds: float) -> bytes:
         if response._content_consumed:
             return bytes(response.content)
-        from urllib3 import HTTPResponse
-
         original, coding = response.raw, response.headers.get("content-encoding", "")
         chunks = ReadAhead(original.stream(decode_content=False) if hasattr(original, "stream") else original)
-        file = _File(iter(chunks), original)
-        response.raw = HTTPResponse(file, {"content-encoding": coding}, preload_content=False, decode_content=False)
+        response.raw = with_chunks(original, iter(chunks), coding)
         return decompressed(chunks.within(seconds), coding)
 
     async def discard(self, response: Any) -> None:

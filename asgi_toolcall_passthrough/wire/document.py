@@ -2,13 +2,13 @@
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct, field
 
-from .values import BOM, elements, splice, unmask
+from .values import BOM, elements, splice_at, unmask
 
 Span = tuple[int, int]
 
@@ -49,15 +49,15 @@ class Patches(Struct, eq=False):
 
 
 class Document:
-    """`shape` decodes to a struct whose `entries` is the array under `key`, or a string in its place.
+    """`decode` gives a struct whose `entries` is the array that `keys` lead to, or one value in its place.
 
     `text` is the body, or the body after `mask`. Offsets are into that.
     """
 
-    __slots__ = ("_entries", "_key", "_last_edit", "_shape", "base", "base_offset", "body", "text", "view")
+    __slots__ = ("_decode", "_entries", "_keys", "_last_edit", "base", "base_offset", "body", "text", "view")
 
-    def __init__(self, body: bytes, text: bytes, shape: msgspec.json.Decoder[Any], key: str) -> None:
-        self.body, self.text, self._shape, self._key = body, text, shape, key
+    def __init__(self, body: bytes, text: bytes, decode: Callable[[bytes], Any], keys: tuple[str, ...]) -> None:
+        self.body, self.text, self._decode, self._keys = body, text, decode, keys
         self.view: Any = None
         """The settings, once the entries have been read, all of them or with `around`."""
         self.base = 0
@@ -69,7 +69,7 @@ class Document:
     @property
     def entries(self) -> list[Raw]:
         if self._entries is None:
-            self.view = self._shape.decode(self.text)
+            self.view = self._decode(self.text)
             entries = self.view.entries
             self._entries = entries if isinstance(entries, list) else [Raw(msgspec.json.encode(entries))]
         return self._entries
@@ -79,7 +79,7 @@ class Document:
         text = memoryview(self.text)
         try:
             # The same bytes may stand elsewhere in the body. Only in the right place does the marker become an entry.
-            view = self._shape.decode(b"".join((text[:start], _MARKER, text[stop:])))
+            view = self._decode(b"".join((text[:start], _MARKER, text[stop:])))
             at = view.entries.index(_MARKER_ENTRY)
         except (ValueError, TypeError):
             return None
@@ -100,7 +100,7 @@ class Document:
         self.base, text, entries = base, self.text, self.entries
         if len(entries) - base > 1:  # a first request has nothing to edit, or next to nothing
             # A short needle: searching prepares all of it, and the first entry can be megabytes.
-            start = text.find(memoryview(entries[0])[:256], max(0, text.find(b'"%s"' % self._key.encode())))
+            start = text.find(memoryview(entries[0])[:256], max(0, text.find(b'"%s"' % self._keys[-1].encode())))
             spans = self.spans_after(start, entries)
             fits = start >= 0 and all(map(text.startswith, entries, [start for start, _ in spans]))
             # A copy of the first entry elsewhere in the body can mislead the search.
@@ -138,4 +138,4 @@ class Document:
         entries: list[Any] = list(self.entries)
         for extent, text in zip(reversed(patches.extents), reversed(patches.texts), strict=True):
             entries[self.base + extent.start : self.base + extent.stop] = [text] if text else []
-        return splice(self.text, {self._key: Raw(b"[%s]" % b",".join(entries))})
+        return splice_at(self.text, {self._keys: Raw(b"[%s]" % b",".join(entries))})

@@ -4,6 +4,7 @@ A *run* is a stretch of the body that holds only whole frames.
 """
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 Frame = tuple[bytes, bytes]
 """Its bytes as they came, and its payload. What stands between frames counts as a frame with an empty payload."""
@@ -13,8 +14,15 @@ class TooLarge(Exception):
     """The peer sent more than we agreed to hold."""
 
 
+class Unreadable(Exception):
+    """A reply cannot be read on. The message is ours, and quotes nothing."""
+
+
 class Framing(ABC):
     """Cuts one body into frames, keeping every byte. It holds only the frame that is not whole yet."""
+
+    can_batch: ClassVar[bool] = False
+    """A run shows its payloads as plain text, so a search can tell whether it needs parsing yet."""
 
     def __init__(self, limit: int) -> None:
         self.held = bytearray()
@@ -22,7 +30,7 @@ class Framing(ABC):
 
     @abstractmethod
     def feed(self, chunk: bytes) -> bytes:
-        """The run that this chunk completes. Raises `TooLarge`, and then holds all that it has not returned."""
+        """The run that this chunk completes. If it raises, it holds all that it has not returned."""
 
     @abstractmethod
     def frames(self, run: bytes) -> list[Frame]:

@@ -24,6 +24,8 @@ _LF, _CR = b"\n\r"
 
 
 class EventStream(Framing):
+    can_batch = True
+
     def feed(self, chunk: bytes) -> bytes:
         held = self.held
         if not held and chunk.endswith((b"\n\n", b"\n\r\n")):

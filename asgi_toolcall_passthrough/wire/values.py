@@ -72,6 +72,11 @@ def elements(text: Json) -> list[Raw]:
     return view(text, _ELEMENTS)
 
 
+def first_byte(value: Json) -> bytes:
+    """It tells a value's type."""
+    return bytes(memoryview(value)[:1])
+
+
 def is_object(text: bytes) -> bool:
     """Whether the text is one whole JSON object, with nothing before it."""
     if text[:1] != b"{":

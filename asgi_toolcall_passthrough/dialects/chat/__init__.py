@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from msgspec import Raw, field
+from msgspec.structs import replace
 
 from ...wire.values import Inside, Json, Object, Path, decoder, splice
 from ..base import Dialect, Request, Role
@@ -14,7 +15,8 @@ from ..reader import VendorReplies
 from ..refusals import Fault, Need
 from ..turns import Field, Turn, content_pieces, content_text, field_edits, make_call, make_turn
 from .assembler import ChatAssembler, message_field
-from .calls import STANDARD_KEYS, extra_keys, name_and_arguments
+from .calls import LEGACY_CALL, STANDARD_KEYS, extra_keys, name_and_arguments
+from .chunks import CHUNKS, THINKING_CHUNKS
 from .client import ChatClientEditor
 
 MESSAGE_FIELDS = (
@@ -40,21 +42,13 @@ def openai_error(status: int, message: str) -> Object:
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
-class Chat(Dialect):
-    name = "openai-chat"
-    route = re.compile(r"/chat/completions/?$")
-    history_key = "messages"
-    request_shape = decoder(_Request)
-    field_names: ClassVar = {
-        Need.SIGNATURE: ("extra_content", "reasoning_details", "thought_signature"),
-        Need.DETAILS: ("extra_content", "reasoning_details"),
-        Need.REASONING: ("reasoning_content",),
-        Need.THINKING: ("reasoning_details", "thinking_blocks"),
-    }
-    refusals = ((r"require OpenRouter reasoning details", Fault.MISSING, Need.DETAILS),)
+class ChatMessages(Dialect):
+    """The messages of a request, which other APIs have borrowed."""
 
-    def __init__(self, more_fields: Iterable[str] = ()) -> None:
-        self._message_fields = frozenset((*MESSAGE_FIELDS, *more_fields))
+    history_key = "messages"
+
+    def __init__(self, message_fields: Iterable[str]) -> None:
+        self._message_fields = frozenset(message_fields)
 
     def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:
         role = entry["role"]
@@ -76,14 +70,38 @@ class Chat(Dialect):
             calls.append(make_call(call.get("id"), *name_and_arguments(call)))
             if not STANDARD_KEYS.issuperset(call):
                 fields += [Field(key, value, position) for key, value in extra_keys(call).items()]
-        return make_turn(calls, content_text(message.get("content")), fields)
+        content = message.get("content")
+        turn = make_turn(
+            calls, content_text(content), fields + CHUNKS.fields(content) if type(content) is list else fields
+        )
+        if not calls and (legacy := message.get(LEGACY_CALL)):
+            return replace(turn, calls=(make_call("", legacy["name"], legacy.get("arguments")),), format_1=turn)
+        return turn
 
     def write_turn(self, entries: Sequence[Raw], turn: Turn, fields: Sequence[Field]) -> Sequence[Json]:
         by_call = field_edits(turn.fields, fields)
-        edits = by_call.pop(None, {})
-        if by_call:
+        edits, message = by_call.pop(None, {}), entries[0]
+        if edits.pop(THINKING_CHUNKS, None):
+            edits["content"] = CHUNKS.content(message, turn, fields) or ""
+        if by_call and not turn.format_1:  # a legacy call has no room for a field
             edits["tool_calls"] = Inside({position: Inside(keys) for position, keys in by_call.items()})
-        return [splice(entries[0], edits)]
+        return [splice(message, edits)]
+
+
+class Chat(ChatMessages):
+    name = "openai-chat"
+    route = re.compile(r"/chat/completions/?$")
+    request_shape = decoder(_Request)
+    field_names: ClassVar = {
+        Need.SIGNATURE: ("extra_content", "reasoning_details", "thought_signature"),
+        Need.DETAILS: ("extra_content", "reasoning_details"),
+        Need.REASONING: ("reasoning_content",),
+        Need.THINKING: ("reasoning_details", "thinking_blocks"),
+    }
+    refusals = ((r"require OpenRouter reasoning details", Fault.MISSING, Need.DETAILS),)
+
+    def __init__(self, more_fields: Iterable[str] = ()) -> None:
+        super().__init__((*MESSAGE_FIELDS, *more_fields))
 
     def assembler(self, request: Request) -> ChatAssembler:
         choice = request.tool_choice

@@ -12,7 +12,8 @@ from ...wire.values import Object, Path, decoder
 from ..assembler import Assembler, IdPlace, decoded
 from ..field_values import is_base64
 from ..turns import Field, Text, Turn, content_text, make_turn
-from .calls import CallTracker, StreamedCall, continued_index
+from .calls import LEGACY_CALL, CallTracker, StreamedCall, continued_index
+from .chunks import CHUNKS, StreamedChunks
 
 HAS_CALLS = re.compile(rb'tool_calls"\s*:\s*\[').search
 _HAS_FINISH_OR_CALLS = re.compile(rb'_(?:reason"\s*:\s*"[^"]|calls"\s*:\s*\[)').search
@@ -100,7 +101,22 @@ class _Message:
         self.strings: dict[str, list[str]] = {}
         self.lists: dict[str, list[_Block]] = {}
         self.others: Object = {}
+        self.chunks: StreamedChunks | None = None
+        self.chunk_fields: list[Field] = []
+        """Those of a buffered reply."""
+        self.legacy_call: StreamedCall | None = None
         self.ended = False
+
+    def take_content(self, content: Any) -> None:
+        self.text.pieces += content_text(content)
+        if isinstance(content, list):
+            self.chunks = self.chunks or StreamedChunks()
+            self.chunks.take(content)
+
+    def take_legacy_call(self, delta: Any) -> None:
+        if delta:
+            self.legacy_call = self.legacy_call or StreamedCall(0, 0)
+            self.legacy_call.take({"function": delta})
 
     def take_field(self, name: str, value: Any) -> None:
         if isinstance(value, str):
@@ -118,13 +134,18 @@ class _Message:
         else:
             self.others.setdefault(name, value)
 
+    def has_fields(self) -> bool:
+        on_message = self.strings or self.lists or self.others or self.chunks or self.chunk_fields
+        return bool(on_message) or any(call.fields for call in self.tracker.calls)
+
     def values(self) -> Object:
         values = {name: "".join(pieces) for name, pieces in self.strings.items()} | self.others
         return values | {name: [block.value() for block in blocks] for name, blocks in self.lists.items()}
 
     def turn(self) -> Turn:
         fields = [message_field(name, value) for name, value in self.values().items()]
-        calls = self.tracker.calls
+        fields += self.chunks.fields() if self.chunks else self.chunk_fields
+        calls = self.tracker.calls or ([self.legacy_call] if self.legacy_call else [])
         fields += [Field(name, value, call.position) for call in calls for name, value in call.fields.items()]
         return make_turn([call.call() for call in calls], self.text, fields)
 
@@ -167,11 +188,13 @@ class ChatAssembler(Assembler):
                     if (value := delta[key]) is None:
                         continue
                     if key == "content":
-                        message.text.pieces.append(value if type(value) is str else "".join(content_text(value)))
+                        message.text.pieces.append(value) if type(value) is str else message.take_content(value)
                     elif key == "tool_calls":
                         self._take_calls(choice.index or 0, _place_of(choice, reply), "delta", value)
                     elif key in field_names or (self.keeps_text and key != "role"):
                         message.take_field(key, value)
+                    elif key == LEGACY_CALL:
+                        message.take_legacy_call(value)
                 if choice.finish_reason:
                     self._end(message, choice, reply)
         is_done, has_ended = DONE in payloads, bool(messages)
@@ -196,12 +219,16 @@ class ChatAssembler(Assembler):
         place = _place_of(choice, reply)
         index = place if choice.index is None else choice.index
         message, calls = self._message(index), whole.get("tool_calls") or []
-        if message.tracker.calls or message.strings or message.lists:  # some streams end with a copy of it all
+        if (
+            message.tracker.calls or message.strings or message.lists or message.chunks
+        ):  # some streams end with a copy of it all
             for position, (copied, call) in enumerate(zip(calls, message.tracker.calls, strict=False)):
                 path = ("choices", place, "message", "tool_calls", position)
                 self.call_deltas.append(CallDelta(index, path, copied, call))
         else:
-            message.text.pieces += content_text(whole.get("content"))
+            message.text.pieces += content_text(content := whole.get("content"))
+            message.chunk_fields = CHUNKS.fields(content) if isinstance(content, list) else []
+            message.take_legacy_call(whole.get(LEGACY_CALL))
             message.others |= {key: whole[key] for key in whole if key in self._field_names and whole[key] is not None}
             self._take_calls(index, place, "message", calls)
         self._end(message, choice, reply)
@@ -237,10 +264,7 @@ class ChatAssembler(Assembler):
         return places
 
     def has_fields(self) -> bool:
-        return any(
-            message.strings or message.lists or message.others or any(call.fields for call in message.tracker.calls)
-            for message in self._messages.values()
-        )
+        return any(message.has_fields() for message in self._messages.values())
 
     def turns(self, *, unfinished: bool) -> dict[int, Turn]:
         return {index: message.turn() for index, message in self._messages.items() if message.ended or unfinished}

@@ -8,6 +8,8 @@ from ...wire.values import UNREADABLE, Object, encode, parse
 from ..turns import Call, make_call
 
 STANDARD_KEYS = frozenset({"custom", "function", "id", "index", "type"})
+LEGACY_CALL = "function_call"
+"""One call with no id, from before `tool_calls`."""
 
 _FUNCTION = rb'"function": ?\{(?:"name": ?null,? ?|"arguments": ?"(?:[^"\\]++|\\.)*+",? ?)++\}'
 _MEMBER = rb'(?:"index": ?(\d+)|%s|"type": ?(?:"function"|null)|"id": ?null),? ?' % _FUNCTION
