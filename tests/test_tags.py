@@ -126,7 +126,7 @@ async def test_a_tag_finds_its_turn_when_the_rest_of_the_id_was_rewritten(respel
     sent = await rig.upstream(
         chat(user("a summary"), assistant(call(respelled.format(TAG.search(tagged)[0]))), result())
     )
-    assert sent["messages"][1] == assistant(call(respelled.format("")), reasoning_content="Hm.")
+    assert sent["messages"][1] == assistant(call("functions.weather:0"), reasoning_content="Hm.")
 
 
 async def test_a_result_whose_call_the_vendor_keeps_loses_its_tag():

@@ -262,7 +262,7 @@ async def test_a_signed_call_is_reported_and_its_fields_are_restored_before_the_
     proxy.http.headers.update(header)
     assert await Conversation(http_for(wrap(proxy, on_event=events.append))).run()
     assert [each.body for each in vendor.requests] == proxy.received
-    assert sum(event.kind == "skipped" and "signed" in event.detail for event in events) == 3
+    assert sum(event.kind == "skipped" and "not edited" in event.detail for event in events) == 3
 
 
 async def test_a_proxy_that_stops_reading_at_the_finish_has_been_recorded():

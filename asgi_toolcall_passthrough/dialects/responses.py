@@ -112,7 +112,7 @@ def _turn(items: Sequence[Object], text: Text | list[str], more: Sequence[Field]
     calls = list(filter(_is_call, items))
     turn = make_turn(list(map(_call, calls)), text, fields)
     named = tuple([call for call, item in zip(turn.calls, calls, strict=True) if item["type"] in _NAMED_CALLS])
-    return turn if named == turn.calls else replace(turn, format_1=replace(turn, calls=named))
+    return turn if named == turn.calls else replace(turn, format_1=replace(turn.in_format_1(), calls=named))
 
 
 class ResponsesAssembler(Assembler):

@@ -1,6 +1,7 @@
 """An assistant turn, in terms that belong to no API."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,6 +16,16 @@ SUMMARY = "summary of the input"
 """The name of a field that the vendor reads in place of all that came before it."""
 
 _NO_ARGUMENTS = xxh3_128_digest(b"{}")
+_PLAIN_FORMS = {
+    "\u2013": "-",
+    "\u2014": "--",
+    "\u2018": "'",
+    "\u2019": "'",
+    "\u201c": '"',
+    "\u201d": '"',
+    "\u2026": "...",
+}
+_TYPOGRAPHY = re.compile("|".join(_PLAIN_FORMS))
 _EXACT_INTEGERS = 2**53
 _ONE_DIGIT = bytes.maketrans(b"123456789", b"0" * 9)
 
@@ -64,35 +75,45 @@ class Turn(Struct, frozen=True, gc=False):
     format_1: "Turn | None" = None
     """The calls and text that the keys of store format 1 are made of, if those are others."""
 
+    def in_format_1(self) -> "Turn":
+        return self.format_1 or self
+
 
 class Text:
     """Text that arrives in pieces. Unless it `is_kept`, only its digest stays."""
 
-    __slots__ = ("_hash", "_is_kept", "kept", "pieces")
+    __slots__ = ("_format_1_hash", "_hash", "_is_kept", "kept", "pieces")
 
-    def __init__(self, *, is_kept: bool = False) -> None:
-        self.pieces: list[str] = []
+    def __init__(self, pieces: Iterable[str] = (), *, is_kept: bool = False) -> None:
+        self.pieces = list(pieces)
         self.kept: list[str] = []
         self._is_kept = is_kept
         self._hash = xxh3_128()
+        self._format_1_hash: xxh3_128 | None = None
 
     def fold(self) -> bytes:
         """Let go of the pieces, and return the digest so far."""
         if self.pieces:
-            self._hash.update(_without_space(self.pieces))
+            # Clients trim and rejoin text, so white space does not count. Some also make its punctuation ASCII.
+            text = "".join("".join(self.pieces).split())
+            plain = text if text.isascii() else _TYPOGRAPHY.sub(lambda found: _PLAIN_FORMS[found[0]], text)
+            if self._format_1_hash or plain != text:
+                self._format_1_hash = self._format_1_hash or self._hash.copy()
+                self._format_1_hash.update(text.encode())
+            self._hash.update(plain.encode())
             self.kept += self.pieces if self._is_kept else ()
             self.pieces.clear()
         return self._hash.digest()
 
-
-def _without_space(pieces: Iterable[str]) -> bytes:
-    """Clients trim and rejoin text, so white space does not count."""
-    return "".join("".join(pieces).split()).encode()
+    def format_1_digest(self) -> bytes | None:
+        """If that is another."""
+        return self._format_1_hash.digest() if self._format_1_hash else None
 
 
 def make_turn(calls: Sequence[Call], text: Text | Iterable[str], fields: Sequence[Field]) -> Turn:
-    digest = text.fold() if isinstance(text, Text) else xxh3_128_digest(_without_space(text))
-    return Turn(tuple(calls), digest, tuple(fields))
+    text = text if isinstance(text, Text) else Text(text)
+    digest, former = text.fold(), text.format_1_digest()
+    return Turn(tuple(calls), digest, tuple(fields), Turn(tuple(calls), former, ()) if former else None)
 
 
 def make_call(call_id: Any, name: Any, arguments: Any) -> Call:

@@ -170,7 +170,7 @@ class HistoryReader(Struct, eq=False):
         self.everything = xxh3_128_digest(prefix.everything + reply + turn.text, seed)
         self.messages, self.prompts, self.results = b"", b"", []
         self.call_ids.update([without_tag(call.id) for call in turn.calls])
-        for call in (turn.format_1 or turn).calls:
+        for call in turn.in_format_1().calls:
             chained = (self.format_1_conversation, call.name.encode(), call.arguments)
             self.format_1_conversation = digest(chained, seed)
 

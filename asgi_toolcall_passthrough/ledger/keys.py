@@ -81,7 +81,7 @@ class Conversation:
         by_id = id_keys(ids) + [("id", call.id, call.name) for call in turn.calls[:1] if call.id in ids]  # format 1
         by_input = self._input_keys(position, self.history.replies[position])
         return Lookup(
-            position, by_id, self._anchor(position), by_input, self._format_1_keys(position, turn.format_1 or turn)
+            position, by_id, self._anchor(position), by_input, self._format_1_keys(position, turn.in_format_1())
         )
 
     def new_record(self, kind: Kind, position: int, turn: Turn, origin: Origin, **more: Any) -> NewRecord:

@@ -75,7 +75,9 @@ class ChatMessages(Dialect):
             calls, content_text(content), fields + CHUNKS.fields(content) if type(content) is list else fields
         )
         if not calls and (legacy := message.get(LEGACY_CALL)):
-            return replace(turn, calls=(make_call("", legacy["name"], legacy.get("arguments")),), format_1=turn)
+            return replace(
+                turn, calls=(make_call("", legacy["name"], legacy.get("arguments")),), format_1=turn.in_format_1()
+            )
         return turn
 
     def write_turn(self, entries: Sequence[Raw], turn: Turn, fields: Sequence[Field]) -> Sequence[Json]:
@@ -83,7 +85,7 @@ class ChatMessages(Dialect):
         edits, message = by_call.pop(None, {}), entries[0]
         if edits.pop(THINKING_CHUNKS, None):
             edits["content"] = CHUNKS.content(message, turn, fields) or ""
-        if by_call and not turn.format_1:  # a legacy call has no room for a field
+        if by_call and turn.in_format_1().calls:  # a legacy call has no room for a field
             edits["tool_calls"] = Inside({position: Inside(keys) for position, keys in by_call.items()})
         return [splice(message, edits)]
 
