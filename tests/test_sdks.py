@@ -42,7 +42,7 @@ def test_each_sdk_finishes_through_a_lossy_proxy(servers, api, streamed):
 @pytest.mark.parametrize("client_api", APIS)
 @pytest.mark.parametrize(
     ("vendor_api", "field"),
-    [(name, field) for name, api in APIS.items() for field in api.fields if field != "thinking_chunks"],
+    [(name, field) for name, api in APIS.items() for field in api.fields],
 )
 def test_any_sdk_finishes_over_any_vendor_through_a_translator(servers, vendor_api, field, client_api, streamed):
     vendor = FakeVendor(field, steps=3, parallel=2)
