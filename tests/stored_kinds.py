@@ -13,8 +13,10 @@ import httpx
 
 from asgi_toolcall_passthrough import Tool
 
+from .blocks import candidate, contents, reasoning, responses
 from .support import (
     CHAT,
+    GEMINI,
     RESPONSES,
     Rig,
     assistant,
@@ -27,6 +29,7 @@ from .support import (
     http_for,
     long_id,
     result,
+    sig,
     stripped,
     stripped_reply,
     user,
@@ -144,13 +147,44 @@ SCENARIOS = {
 }
 
 
-async def dump():
+class Reread:
+    """A turn that format 1 read in another way than we do now."""
+
+    def __init__(self, path, first, reply, following):
+        self.path, self.first, self.reply, self.following = path, first, reply, following
+
+    async def write(self, store):
+        await Rig(store=store).post(self.first, self.reply, path=self.path)
+
+    async def check(self, store):
+        assert await Rig(store=store).upstream(stripped(self.following), path=self.path) == self.following
+
+
+def reread_chat(ask, turn, model="deepseek-v4"):
+    return Reread(CHAT, chat(user(ask), model=model), completion(turn), chat(user(ask), turn, user(), model=model))
+
+
+_PATCH = [reasoning("patch"), {"type": "apply_patch_call", "call_id": long_id("patch"), "operation": {"path": "a"}}]
+_IMAGES = [
+    {"inlineData": {"mimeType": "image/png", "data": sig("draft")}, "thought": True},
+    {"inlineData": {"mimeType": "image/png", "data": sig("final")}, "thoughtSignature": sig("image")},
+]
+REREAD = {
+    "a dash": reread_chat("Dash", assistant(content="Sunny\u2014for now.", reasoning_content="Hm.")),
+    "a legacy call": reread_chat("Old", assistant(reasoning_content="Hm.") | {"function_call": call()["function"]}),
+    "a prefixed model": reread_chat("Prefix", assistant(content="Hi.", reasoning_content="Hm."), "us.deepseek.v3"),
+    "a patch call": Reread(RESPONSES, responses(), {"output": _PATCH}, responses(*_PATCH)),
+    "a draft image": Reread(GEMINI, contents(), candidate(*_IMAGES), contents(_IMAGES)),
+}
+
+
+async def dump(scenarios):
     with tempfile.TemporaryDirectory() as folder:
-        for scenario in SCENARIOS.values():
+        for scenario in scenarios.values():
             await scenario.write(f"sqlite:///{folder}/records.db?max_age=3e10")
         with closing(sqlite3.connect(f"{folder}/records.db")) as database:
             print(*database.iterdump(), sep="\n")
 
 
 if __name__ == "__main__":
-    anyio.run(dump)
+    anyio.run(dump, SCENARIOS | REREAD)

@@ -17,7 +17,7 @@ from .blocks import (
     thinking,
     tool_use,
 )
-from .stored_kinds import SCENARIOS, Rounds, gateway
+from .stored_kinds import REREAD, SCENARIOS, Rounds, gateway
 from .support import (
     CHAT,
     GEMINI,
@@ -87,13 +87,19 @@ async def test_every_kind_of_stored_record_is_used(tmp_path, name, dump):
     await SCENARIOS[name].check(opened(tmp_path, dump))
 
 
+@pytest.mark.parametrize("dump", ["format_1_reread.sql"])
+@pytest.mark.parametrize("name", REREAD)
+async def test_a_stored_turn_that_is_now_read_in_another_way_is_restored(tmp_path, name, dump):
+    await REREAD[name].check(opened(tmp_path, dump))
+
+
 async def test_a_format_1_result_does_not_go_to_a_chat_under_another_system_prompt(tmp_path):
     request = chat(system("Bob"), Rounds.ask, Rounds.answer, user("Sure?"), tools=Rounds.tools)
     sent = await gateway(opened(tmp_path, "format_1_kinds.sql")).upstream(request, completion(Rounds.answer))
     assert ["unavailable" in each["content"] for each in sent["messages"] if each["role"] == "tool"] == [True]
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", SCENARIOS | REREAD)
 async def test_no_scenario_passes_without_its_record(name):
     with pytest.raises((AssertionError, KeyError)):
-        await SCENARIOS[name].check("memory://")
+        await (SCENARIOS | REREAD)[name].check("memory://")

@@ -25,7 +25,7 @@ from .blocks import Blocks, keys_beyond
 from .claude_thinking import REASONING_CONTENT, THINKING, for_messages
 from .field_values import strings
 from .refusals import Need
-from .turns import SUMMARY, Field, Text, Turn, content_pieces, make_call, make_turn, parsed_arguments
+from .turns import SUMMARY, Field, Text, Turn, content_pieces, content_text, make_call, make_turn, parsed_arguments
 
 _THINKING_TYPES = ("thinking", "redacted_thinking")
 _FALLBACK = "fallback"
@@ -168,7 +168,7 @@ class MessagesAssembler(Assembler):
     def _begin(self, block: Object, path: Path) -> None:
         kind = block["type"]
         if kind == TEXT:
-            self._text.pieces.append(block.get("text") or "")
+            self._text.pieces += content_text(block.get("text"))
         elif kind == "tool_use":
             self._id_places.append(IdPlace(0, self._call_count, (*path, "id"), block.get("id"), block["name"]))
             self._call_count += 1
