@@ -20,6 +20,7 @@ from .test_doctor import diagnose
 pytestmark = [pytest.mark.litellm, pytest.mark.anyio, pytest.mark.timeout(900)]
 KEY = f"sk-{secrets.token_hex(16)}"
 OFFLINE = {
+    "AWS_EC2_METADATA_DISABLED": "true",
     "LITELLM_MASTER_KEY": KEY,
     "LITELLM_MODE": "PRODUCTION",
     "LITELLM_OFFLINE_MODE": "true",
@@ -42,13 +43,11 @@ ALIASES = [
     *[(f"two-{name}", name, host) for name in ("anthropic", "deepseek") for host in ("127.0.0.1", "localhost")],
 ]
 HABITS = ("echoes", "drops", "renames")
+ROUTER = {"num_retries": 0, "disable_cooldowns": True}
 
 
-def start_litellm(folder, vendor_port, how, workers=2):
-    programs, base = (
-        Path(os.environ.get("LITELLM_ENV", ROOT / ".venv-litellm")).absolute() / "bin",
-        f"http://127.0.0.1:{vendor_port}",
-    )
+def config_for(vendor_port):
+    base = f"http://127.0.0.1:{vendor_port}"
     models = [
         {"model_name": name, "litellm_params": each | {"api_base": base + path, "api_key": "fake"}}
         for name, (_, each, path) in VENDORS.items()
@@ -58,13 +57,18 @@ def start_litellm(folder, vendor_port, how, workers=2):
         _, each, path = VENDORS[vendor]
         address = {"api_base": f"http://{host}:{vendor_port}{path}", "api_key": "fake"}
         models.append({"model_name": name, "litellm_params": each | address})
+    return {"model_list": models, "router_settings": ROUTER | {"fallbacks": [{"claude-or-deepseek": ["deepseek"]}]}}
+
+
+def start_litellm(folder, settings, how, workers=2):
+    programs = Path(os.environ.get("LITELLM_ENV", ROOT / ".venv-litellm")).absolute() / "bin"
     config = folder / "config.yaml"
-    router = {"num_retries": 0, "disable_cooldowns": True, "fallbacks": [{"claude-or-deepseek": ["deepseek"]}]}
-    config.write_text(json.dumps({"model_list": models, "router_settings": router}))
-    address, environment = ["--host", "127.0.0.1", "--port", "{port}"], OFFLINE | {"XDG_STATE_HOME": str(folder)}
+    config.write_text(json.dumps(settings))
+    address = ["--host", "127.0.0.1", "--port", "{port}"]
+    environment = OFFLINE | {"XDG_STATE_HOME": str(folder), "PYTHONPATH": str(ROOT)}
     if how == "module":
         command = [programs / "uvicorn", "examples.litellm_wrapper:app", *address, "--workers", workers]
-        environment |= {"CONFIG_FILE_PATH": str(config), "PYTHONPATH": str(ROOT)}
+        environment |= {"CONFIG_FILE_PATH": str(config)}
     else:
         command = [programs / "litellm", "--config", config, *address, "--num_workers", workers]
         environment |= (
@@ -86,7 +90,7 @@ def start_litellm(folder, vendor_port, how, workers=2):
 def litellm(request, tmp_path_factory):
     port = free_port()
     folder = tmp_path_factory.mktemp("litellm")
-    server = start_litellm(folder, port, request.param)
+    server = start_litellm(folder, config_for(port), request.param)
     server.folder = folder
     server.vendor_port, server.is_wrapped = port, request.param != "bare"
     yield server
