@@ -33,8 +33,7 @@ def diagnose(url, port, *options, **more):
     ("name", "api"),
     [
         ("fastapi_proxy", "chat"),
-        # It copies Mistral's list content into a text block, which the middleware cannot read.
-        pytest.param("starlette_translator", "messages", marks=pytest.mark.reports_fault),
+        ("starlette_translator", "messages"),
     ],
 )
 def test_it_tells_a_bare_example_from_a_wrapped_one(servers, monkeypatch, name, api):

@@ -17,14 +17,18 @@ class ClientSide(Struct, frozen=True):
     decisions: Sequence[Decision] = ()
     """Those of edge 1, if it added anything."""
 
+    def added_to(self, position: int) -> list[Field]:
+        own = self.history.turns[position].turn.fields
+        return [field for field in self.decisions[position].fields if field not in own]
+
     def additions(self, positions: Iterable[int]) -> tuple[list[Field], list[str]]:
         """The fields that edge 1 put on these turns, and their strings that the turns did not hold, longest first."""
         fields: list[Field] = []
         texts: set[str] = set()
         for position in positions:
-            placed = self.history.turns[position]
-            if added := [field for field in self.decisions[position].fields if field not in placed.turn.fields]:
-                own = _all_text([parse(entry) for entry in self.history.document.entries_in(placed.extent)])
+            if added := self.added_to(position):
+                entries = self.history.document.entries_in(self.history.turns[position].extent)
+                own = _all_text([parse(entry) for entry in entries])
                 spelled = (form for field in added for text in texts_of(field) for form in _spellings(text))
                 texts |= {text for text in spelled if text not in own}
                 fields += added

@@ -112,7 +112,14 @@ class Restorer:
         decision.follows_remedy = bool(record and record.after_remedy) or any(
             remedy.after_remedy for remedy in matcher.about_turn(lookup, Kind.REMEDY)
         )
-        return self.writer.written(position, decision)
+        decision = self.writer.written(position, decision)
+        if decision.keeps and self._has_more_from_edge_1(position):  # in whatever form a translator has put it
+            decision.keeps = frozenset()
+        return decision
+
+    def _has_more_from_edge_1(self, position: int) -> bool:
+        echo = self._echoes[position] if self.may_take_back else None
+        return bool(self._client and echo is not None and self._client.added_to(echo))
 
     def _from_record(self, position: int, match: Match, record: Record) -> Decision:
         turn = self.history.turns[position].turn
