@@ -109,6 +109,17 @@ async def test_one_alias_over_anthropic_and_bedrock_is_exact_only_when_wrapped(l
     assert 0 < len(claude.bedrock.requests) < len(claude.requests)
 
 
+@pytest.mark.parametrize("streamed", [False, True], ids=["buffered", "streamed"])
+@pytest.mark.parametrize("api", APIS)
+async def test_thinking_moves_from_anthropic_to_bedrock_only_when_wrapped(litellm, claude, api, streamed):
+    async with client_for(litellm) as http:
+        conversation = talk(http, api, "", streamed)
+        for conversation.model in ("claude", "claude", "converse", "converse"):
+            if not await conversation.step():
+                break
+    assert outcome(claude) == expected(litellm)
+
+
 @pytest.mark.parametrize("model", ["claude", "converse"])
 def test_a_websocket_loop_by_previous_id_is_exact_only_when_wrapped(litellm, claude, model):
     tools = [{"type": "function", "name": "get_weather", "parameters": SCHEMA}]
