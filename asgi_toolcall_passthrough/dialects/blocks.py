@@ -51,9 +51,10 @@ def _holders(kinds: Sequence[str]) -> list[tuple[str, int | None]]:
 
 
 def keys_beyond(known: frozenset[str], block: Object) -> Object:
+    """Null ones too, since a vendor can refuse those. `issued_for` gives none back."""
     if known.issuperset(block):
         return {}
-    return {key: value for key, value in block.items() if key not in known and value is not None}
+    return {key: value for key, value in block.items() if key not in known}
 
 
 class Blocks(ABC):

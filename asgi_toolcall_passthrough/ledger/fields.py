@@ -21,7 +21,7 @@ def issued_for(turn: Turn, record: Record, dialect: Dialect, *, leads: bool = Tr
     if record.dialect != dialect.name:  # one host can serve two APIs
         fields = filter(None, map(dialect.take_over, fields))
     elif record.kind is not Kind.REMEDY:
-        fields = filter(None, map(dialect.restorable, fields))
+        fields = filter(None, [dialect.restorable(field) for field in fields if field.value is not None])
     if record.calls == turn.calls:
         return list(fields)
     pairs = _paired_calls(turn, record)
@@ -57,7 +57,7 @@ def merge(present: Sequence[Field], issued: Sequence[Field], *, certain: bool) -
     fields = {field.slot: field for field in present}
     outcome = EventKind.INTACT
     for field in issued:
-        if field.slot not in fields:
+        if field.slot not in fields or fields[field.slot].value is None:
             fields[field.slot] = field
             outcome = EventKind.RESTORED if outcome is EventKind.INTACT else outcome
         elif judge(fields[field.slot], field, certain=certain) is Echo.DAMAGED:
