@@ -51,7 +51,7 @@ def _holders(kinds: Sequence[str]) -> list[tuple[str, int | None]]:
 
 
 def keys_beyond(known: frozenset[str], block: Object) -> Object:
-    """Null ones too, since a vendor can refuse those. `issued_for` gives none back."""
+    """Null ones too, since a vendor can refuse those. They are never restored."""
     if known.issuperset(block):
         return {}
     return {key: value for key, value in block.items() if key not in known}

@@ -21,7 +21,7 @@ def issued_for(turn: Turn, record: Record, dialect: Dialect, *, leads: bool = Tr
     if record.dialect != dialect.name:  # one host can serve two APIs
         fields = filter(None, map(dialect.take_over, fields))
     elif record.kind is not Kind.REMEDY:
-        fields = filter(None, [dialect.restorable(field) for field in fields if field.value is not None])
+        fields = filter(None, map(dialect.restorable, fields))
     if record.calls == turn.calls:
         return list(fields)
     pairs = _paired_calls(turn, record)

@@ -124,7 +124,8 @@ class Restorer:
     def _from_record(self, position: int, match: Match, record: Record) -> Decision:
         turn = self.history.turns[position].turn
         leads = self._leads(turn, record)
-        recorded = issued_for(turn, record, self.history.dialect, leads=leads)
+        issued = issued_for(turn, record, self.history.dialect, leads=leads)
+        recorded = [field for field in issued if field.value is not None]
         has_summary = any(field.name == SUMMARY for field in recorded)
         if has_summary and not self._takes_summary(record, position):
             recorded = [field for field in recorded if field.name != SUMMARY]
