@@ -113,6 +113,8 @@ class Doctor:
             result = Result.FAILED
         elif len(talk.history) == 1 or not received:
             result, failure = Result.NOT_SERVED, failure or "an answer that did not come from the fake vendor"
+        elif len(talk.responses) == 1 and not failure:
+            result, failure = Result.NOT_SERVED, "a reply without the vendor's tool call"
         else:
             result = _judge(received, returned, talk)
             failure = "" if returned and returned[-1].status != 200 else failure  # the vendor's own refusal is no news
