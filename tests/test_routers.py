@@ -234,3 +234,14 @@ async def test_the_clients_retry_works_after_a_failure_that_edge_1_cannot_retry(
         await http.post(MESSAGES, json=claude([tool_use(1)]))
     assert (await http.post(MESSAGES, json=claude([tool_use(1)]))).json()["content"][0] == thinking(1)
     assert [b'"signature"' in body for body in got] == [False, True, False]
+
+
+@pytest.mark.parametrize(("prompt", "is_given"), [("Be kind. Call me Ann.", True), ("Call me [NAME].", False)])
+async def test_an_untapped_turn_goes_to_a_tapped_call_whose_system_prompt_only_grew(prompt, is_given):
+    router, blocks = Router(), [thinking(1), tool_use(1)]
+    http = http_for(wrap(router))
+    router.route = answering(message(blocks))
+    await http.post(MESSAGES, json=claude(system="Call me Ann."))
+    router.route = tapped({}, on_request=lambda request: request | {"system": prompt})
+    await http.post(MESSAGES, json=claude(blocks[1:], system="Call me Ann."))
+    assert router.route.sent[0] == claude(blocks[not is_given :], system=prompt)

@@ -177,7 +177,7 @@ def field_edits(old: Sequence[Field], new: Sequence[Field]) -> dict[int | None, 
 
 def pair_calls(these: Sequence[Call], those: Sequence[Call]) -> dict[int, int]:
     """Map positions in `these` to the same calls in `those`, whose ids, names or arguments may have been rewritten."""
-    if these == those:
+    if these == those or (len(these) == len(those) == 1 and these[0].name == those[0].name):
         return {position: position for position in range(len(these))}
     identities: list[Callable[[Call], object]] = [
         lambda call: call,

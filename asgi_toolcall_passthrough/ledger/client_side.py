@@ -9,13 +9,21 @@ from ..dialects.field_values import strings, texts_of, without_texts
 from ..dialects.turns import Field
 from ..wire.values import dump, parse
 from .decision import Decision
-from .history import History
+from .history import History, opening_pieces
 
 
 class ClientSide(Struct, frozen=True):
     history: History
     decisions: Sequence[Decision] = ()
     """Those of edge 1, if it added anything."""
+
+    def prompt_is_in(self, upstream: History) -> bool:
+        """Whether the proxy has at most added to the client's system prompt."""
+        own, sent = (
+            opening_pieces(each.dialect, each.document, each.document.entries)[0] for each in (self.history, upstream)
+        )
+        whole = b"".join(sent)
+        return all(piece in whole for piece in own)
 
     def added_to(self, position: int) -> list[Field]:
         own = self.history.turns[position].turn.fields

@@ -185,7 +185,8 @@ class Opening(Struct, frozen=True):
     """A digest of it without its dates and times of day."""
 
 
-def read_opening(dialect: Dialect, document: Document, raws: Sequence[Raw], seed: int) -> Opening:
+def opening_pieces(dialect: Dialect, document: Document, raws: Sequence[Raw]) -> tuple[list[bytes], int]:
+    """What the opening system prompt says, and how many entries it takes."""
     pieces, count = content_pieces(document.view.system), 0
     for raw in raws:
         entry = read_entry(dialect, raw)
@@ -193,6 +194,11 @@ def read_opening(dialect: Dialect, document: Document, raws: Sequence[Raw], seed
             break
         pieces += entry.content
         count += 1
+    return pieces, count
+
+
+def read_opening(dialect: Dialect, document: Document, raws: Sequence[Raw], seed: int) -> Opening:
+    pieces, count = opening_pieces(dialect, document, raws)
     exact = digest(pieces, seed)
     return Opening(count, exact, _undated(exact, pieces, seed) if pieces else exact)
 

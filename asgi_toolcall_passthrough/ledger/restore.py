@@ -77,7 +77,25 @@ class Restorer:
         if not self.is_upstream or self._is_own(record):
             return self._is_for_here(record)
         # Reasoning repeats the conversation, and a guardrail may have masked that for this host.
-        return self._is_same_family(record) and self.conversation.is_input_of(record, position)
+        return self._is_same_family(record) and (
+            self.conversation.is_input_of(record, position) or self._is_clients_input(record, position)
+        )
+
+    def _is_clients_input(self, record: Record, position: int) -> bool:
+        """A record that no tap made knows only the client's input, to which the proxy may add a system prompt."""
+        if record.kind is not Kind.SHOWN or not self._client or (echo := self._echoes[position]) is None:
+            return False
+        client = self._client.history
+        is_unchanged = client.turns[echo].prefix.everything == self.history.turns[position].prefix.everything
+        return (
+            is_unchanged
+            and Conversation(client, client.long_ids).is_input_of(record, echo)
+            and self._has_clients_prompt
+        )
+
+    @cached_property
+    def _has_clients_prompt(self) -> bool:
+        return bool(self._client and self._client.prompt_is_in(self.history))
 
     # One turn
 

@@ -49,7 +49,7 @@ class _RequestsRequest(ClientRequest[Any]):
         response.close()
 
     async def through(self, response: Any, recording: Recording) -> Any:
-        if self._is_streamed:
+        if self._is_streamed and not response._content_consumed:  # a response hook may have read it
             self._intercept_reads(response, recording)
         elif (edited := await recording.whole(response.content)) == response.content:
             return response
