@@ -41,7 +41,12 @@ class ToolCallPassthroughMiddleware(Options):
         super().__post_init__()
         self.app = as_asgi3(self.app)
         limits = Limits(
-            self.max_rounds, self.max_parallel_tools, self.tool_timeout, self.max_result_bytes, self.ping_interval
+            self.max_rounds,
+            self.max_parallel_tools,
+            self.tool_timeout,
+            self.max_result_bytes,
+            self.max_body_bytes,
+            self.ping_interval,
         )
         self._gateway = Gateway(self.tools, limits) if self.tools else None
         report, cache = Reporter([self.on_event] if self.on_event else []), Cache(self.cache_bytes)

@@ -3,9 +3,13 @@
 import asyncio
 import json
 import sys
+import threading
 from urllib.parse import parse_qs
 
+import anyio
 import pytest
+from mcp import MCPError
+from starlette.responses import RedirectResponse
 
 from asgi_toolcall_passthrough import (
     Brave,
@@ -30,11 +34,12 @@ pytestmark = pytest.mark.anyio
 NATIVE = {"type": "web_search_20250305", "name": "web_search"}
 
 
-async def run(tools, declared, *inputs, **request):
+async def run(tools, declared, *inputs, options=None, **request):
     """What the model is told for each input."""
     say = Say(calls=[(declared["name"], each) for each in inputs])
     vendor = FakeVendor(script=lambda step, _: Say("Done.") if step else say)
-    await http_for(wrap(Forwarder(vendor), tools=tools)).post(MESSAGES, json=chat(user(), tools=[declared], **request))
+    app = wrap(Forwarder(vendor), tools=tools, **options or {})
+    await http_for(app).post(MESSAGES, json=chat(user(), tools=[declared], **request))
     assert vendor.requests[0].json["tools"][0]["input_schema"]["properties"]
     return MessagesClient.results_in(vendor.requests[-1].json)
 
@@ -69,6 +74,7 @@ async def test_any_function_can_be_a_tool(function, told):
     [
         (lambda: Tool("no spaces", "", SCHEMA, print), "name"),
         (lambda: Tool("t", "", {"type": "thing"}, print), "input_schema"),
+        (lambda: Tool("t", "", {"pattern": r"\p{L}"}, print), "input_schema"),
         (lambda: Tool("t", "", SCHEMA, None), "run"),
         (lambda: SearXNG("searx:8080"), "url"),
         (lambda: Brave(None), "api_key"),
@@ -78,11 +84,62 @@ async def test_any_function_can_be_a_tool(function, told):
         (lambda: wrap(print, tools=[Tool("t", "", SCHEMA, print)], observe=True), "observe"),
         (lambda: wrap(print, max_rounds=0), "max_rounds"),
         (lambda: mcp_tools([sys.executable, "-c", "pass"]), "server"),
+        (lambda: mcp_tools([sys.executable, mcp_server.__file__], prefix="a b"), "prefix"),
     ],
 )
 def test_a_bad_tool_fails_at_start_up_and_names_the_cause(make, name):
     with pytest.raises(ValueError, match=f"^{name}"):
         make()
+
+
+async def test_plain_tools_take_none_of_the_apps_threads():
+    apps_threads, together = anyio.to_thread.current_default_thread_limiter(), threading.Barrier(50)
+
+    def borrowed(query):
+        together.wait(10)  # more at once than AnyIO's 40
+        return apps_threads.borrowed_tokens
+
+    tools, options = [Tool("t", "", SCHEMA, borrowed)], {"max_parallel_tools": 50}
+    assert await run(tools, {"name": "t"}, *[{"query": "x"}] * 50, options=options) == ["0"] * 50
+
+
+@pytest.mark.parametrize("refused", [0, 3])
+async def test_only_the_first_64_calls_of_a_round_run(refused):
+    ran, queries = [], [str(number) for number in range(64 + refused)]
+
+    async def echo(query):
+        ran.append(query)
+        return query
+
+    told = await run([Tool("t", "", SCHEMA, echo)], {"name": "t"}, *({"query": query} for query in queries))
+    assert told == queries[:64] + ["Error: The call was not made: at most 64 calls run in one turn."] * refused
+    assert sorted(ran, key=int) == queries[:64]
+
+
+NO_ROOM = "Error: The call was made, but its result is left out: this turn's results are too long."
+CUT = "\n[The result was cut here: it is too long.]"
+
+
+@pytest.mark.parametrize(
+    ("queries", "told"),
+    [
+        (["a 3000", "b 3000", "c 2000", "d 1"], ["a" * 3000, NO_ROOM, "c" * 2000, NO_ROOM]),
+        (["é 2000", "é 501"], ["é" * 2000, NO_ROOM]),
+        (["! 3000", "! 3000"], ["Error: " + "!" * 3000, NO_ROOM]),
+        (["a 9000"], ["a" * (5000 - len(CUT)) + CUT]),
+    ],
+    ids=["in the calls' order", "counted in bytes", "errors count", "a lone result is cut"],
+)
+async def test_a_rounds_results_fit_in_max_body_bytes(queries, told):
+    async def repeat(query):
+        letter, count = query.split()
+        await anyio.sleep(0.05 if letter == "a" else 0)
+        if letter == "!":
+            raise ToolError(letter * int(count))
+        return letter * int(count)
+
+    tools, inputs = [Tool("t", "", SCHEMA, repeat)], [{"query": query} for query in queries]
+    assert await run(tools, {"name": "t"}, *inputs, options={"max_body_bytes": 5000}) == told
 
 
 @pytest.fixture
@@ -177,6 +234,83 @@ async def test_a_real_mcp_servers_tool_runs_and_a_clients_server_is_never_contac
         theirs = [{"type": "url", "url": service.url, "name": "theirs"}]
         told = await run(tools, {"name": "math_divide"}, {"a": 6, "name": 4}, {"a": 1, "name": 0}, mcp_servers=theirs)
     assert (told[0], told[1][:7], service.requests) == ("1.5", "Error: ", [])
+
+
+def listed(name="t", query=None, **more):
+    return {"name": name, "inputSchema": {"type": "object", "properties": {"query": query or {}}}, **more}
+
+
+async def test_an_mcp_tool_with_an_odd_name_is_renamed_and_called_by_its_own():
+    names = {"a/b": "a_b_07f4401c", "a_b": "a_b", "repo/list": "repo_list", "x" * 200: "x" * 55 + "_7ecb6ba6"}
+    with serve(mcp_server.scripted([listed(name) for name in names])) as url:
+        tools = mcp_tools(f"{url}/mcp")
+        assert [tool.name for tool in tools] == list(names.values())
+        assert [tool.name for tool in mcp_tools(f"{url}/mcp", only=["a/b"])] == [names["a/b"]]
+        for theirs, ours in names.items():
+            assert await run(tools, {"name": ours}, {}) == [theirs]
+
+
+@pytest.mark.parametrize(
+    ("tool", "told"),
+    [
+        (listed(query={"pattern": r"^\p{L}+$"}), "t"),
+        (listed(query={"required": True}), "t"),
+        (listed(query={"$ref": "#/$defs/missing"}), "t"),
+        (listed(outputSchema={"type": "object", "properties": {"name": {"pattern": r"\p{L}"}}}), "t"),
+        (listed(query={"type": "integer"}), "Error: Invalid input at $.query: 'é' is not of type 'integer'"),
+    ],
+    ids=["an ECMAScript pattern", "an older draft", "a broken reference", "an odd output schema", "a usable schema"],
+)
+async def test_only_a_schema_that_python_cannot_apply_is_left_to_the_mcp_server(tool, told):
+    with serve(mcp_server.scripted([tool])) as url:
+        tools = mcp_tools(f"{url}/mcp")
+        assert tools[0].input_schema == tool["inputSchema"]
+        assert await run(tools, {"name": "t"}, {"query": "é"}) == [told]
+
+
+def result(*blocks, **more):
+    return {"content": [{"type": "text", "text": each} if isinstance(each, str) else each for each in blocks], **more}
+
+
+LINK = {"type": "resource_link", "uri": "file:///q1.csv", "name": "q1"}
+
+
+@pytest.mark.parametrize(
+    ("reply", "told"),
+    [
+        (MCPError(-32602, "The date is past."), "Error: The date is past."),
+        (MCPError(-32602, "Bad input.", {"field": "date"}), 'Error: Bad input.\n{"field":"date"}'),
+        (result("Busy.", structuredContent={"wait": 5}, isError=True), 'Error: Busy.\n{"wait":5}'),
+        (result("See:", LINK), "See:\n[q1](file:///q1.csv)"),
+        (result(LINK | {"title": "Sales", "description": "By week."}), "[Sales](file:///q1.csv): By week."),
+        (result({"type": "resource", "resource": {"uri": "file:///a", "text": "Hi."}}), "file:///a\nHi."),
+        (result({"type": "resource", "resource": {"uri": "file:///a", "blob": "AA=="}}), "file:///a\n[binary content left out]"),
+        (result({"type": "image", "data": "AA==", "mimeType": "image/png"}), "[image content left out]"),
+        (result("One row.", structuredContent={"rows": [7]}), 'One row.\n{"rows":[7]}'),
+        (result("", structuredContent={"result": []}), '{"result":[]}'),
+        (result('{"rows": [7]}', structuredContent={"rows": [7]}), '{"rows": [7]}'),
+    ],
+)  # fmt: skip
+async def test_what_an_mcp_server_says_reaches_the_model_once(reply, told):
+    with serve(mcp_server.scripted([listed()], reply)) as url:
+        assert await run(mcp_tools(f"{url}/mcp"), {"name": "t"}, {}) == [told]
+
+
+async def test_a_list_from_the_python_mcp_sdk_is_not_told_twice():
+    with serve(mcp_server.server.streamable_http_app()) as url:
+        assert await run(mcp_tools(f"{url}/mcp"), {"name": "factors"}, {"a": 4}) == ["1\n2\n4"]
+
+
+async def test_the_model_is_not_told_where_an_mcp_server_has_moved(service):
+    server, has_moved = mcp_server.scripted([listed()]), False
+
+    async def app(scope, receive, send):
+        answer = RedirectResponse(f"{service.url}/secret/mcp") if has_moved and scope["type"] == "http" else server
+        await answer(scope, receive, send)
+
+    with serve(app) as url:
+        tools, has_moved = mcp_tools(f"{url}/mcp"), True
+        assert await run(tools, {"name": "t"}, {}) == ["Error: The tool failed (MCPError)."]
 
 
 @pytest.mark.parametrize("streamed", [False, True])

@@ -1,6 +1,9 @@
 """Tools from an MCP server that the operator names. Nothing that a client sends is ever contacted."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+import json
+import re
+import zlib
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -9,10 +12,29 @@ from typing import Any
 
 import anyio
 
-from ..wire.values import dump
-from .tools import Tool, ToolError
+from ..wire.values import Object, dump
+from .tools import NAME, Tool, ToolError
 
 _LISTING_SECONDS = 30
+_NAME_LENGTH = 64  # the most that every vendor takes
+
+
+class _ServerTool(Tool):
+    """A server must check its own input, so a schema that Python cannot apply is left to it."""
+
+    def _validator_for(self, schema: Object) -> Any:
+        try:
+            return super()._validator_for(schema)
+        except Exception:  # such as an ECMAScript pattern, or a keyword from an older draft
+            return super()._validator_for({})
+
+    def _check(self, arguments: Object) -> None:
+        try:
+            super()._check(arguments)
+        except ToolError:
+            raise
+        except Exception:  # some faults show only in use, such as a `$ref` to another document
+            return
 
 
 def mcp_tools(
@@ -25,21 +47,43 @@ def mcp_tools(
     """
     if find_spec("mcp") is None:
         raise ImportError("mcp_tools needs this package's `mcp` extra")
+    if prefix and not NAME.fullmatch(prefix):
+        raise ValueError("prefix must be letters, digits, dots, dashes or underscores")
     connect = partial(_session, server, headers)
     try:
         with ThreadPoolExecutor(1) as thread:  # servers import the app while their event loop runs
             listed = {tool.name: tool for tool in thread.submit(anyio.run, _list_tools, connect).result()}
     except Exception as error:
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        raise ValueError(f"server: cannot list the MCP server's tools ({type(error).__name__})") from None
+        raise ValueError(f"server: cannot list the MCP server's tools ({type(_cause(error)).__name__})") from None
     names = list(listed if only is None else only)
     if unknown := [name for name in names if name not in listed]:
         raise ValueError(f"only: the server has no tool {unknown[0]}; it has {', '.join(listed)}")
+    renamed = _usable_names(listed, prefix)
     return [
-        Tool(prefix + name, listed[name].description or "", listed[name].input_schema, partial(_call, connect, name))
+        _ServerTool(
+            renamed[name], listed[name].description or "", listed[name].input_schema, partial(_call, connect, name)
+        )
         for name in names
     ]
+
+
+def _usable_names(names: Collection[str], prefix: str) -> dict[str, str]:
+    """A distinct name for each tool, whatever the order in which the server lists them."""
+    usable = {name: prefix + name for name in names if NAME.fullmatch(prefix + name)}
+    for name in sorted(set(names) - set(usable)):
+        plain = re.sub(r"[^\w-]", "_", prefix + name, flags=re.ASCII)
+        if not 0 < len(plain) <= _NAME_LENGTH or plain in usable.values():
+            suffix = f"_{zlib.crc32(name.encode(errors='replace')):08x}"
+            plain = plain[: _NAME_LENGTH - len(suffix)] + suffix
+        usable[name] = plain
+    return usable
+
+
+def _cause(error: Exception) -> Exception:
+    """The SDK's task groups wrap whatever goes wrong in a session."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    return error
 
 
 @asynccontextmanager
@@ -54,7 +98,8 @@ async def _session(server: Any, headers: Mapping[str, str] | None) -> AsyncItera
             server = streamable_http_client(server, http_client=http)
         elif isinstance(server, Sequence):
             server = StdioServerParameters(command=str(server[0]), args=[str(word) for word in server[1:]])
-        yield await stack.enter_async_context(Client(server))
+        # By the time a result fails its output schema the tool has run, and the model can still read it.
+        yield await stack.enter_async_context(Client(server, validate_tool_results=False))
 
 
 async def _list_tools(connect: Any) -> list[Any]:
@@ -67,14 +112,51 @@ async def _list_tools(connect: Any) -> list[Any]:
 
 
 async def _call(connect: Any, name: str, /, **arguments: Any) -> str:
-    async with connect() as client:
-        result = await client.call_tool(name, arguments)
-    texts = [
-        getattr(getattr(block, "resource", block), "text", None) or f"[{block.type} content left out]"
-        for block in result.content
-        if getattr(block, "text", None) != ""
-    ]
-    text = "\n".join(texts) or ("" if result.structured_content is None else dump(result.structured_content).decode())
+    from mcp import MCPError
+
+    try:
+        async with connect() as client:
+            result = await client.call_tool(name, arguments)
+    except Exception as error:
+        cause = _cause(error)
+        # The model must not learn the server's URL, which can hold a key. The SDK names it in its own redirect error.
+        if not isinstance(cause, MCPError) or cause.message.startswith("Redirect to "):
+            raise cause from None
+        details = "" if cause.data in (None, "") else f"\n{dump(cause.data).decode()}"
+        raise ToolError(cause.message + details) from None
+    texts = [text for text in map(_block_text, result.content) if text]
+    if result.structured_content is not None and not _repeats(result.structured_content, texts):
+        texts.append(dump(result.structured_content).decode())
     if result.is_error:
-        raise ToolError(text)
-    return text
+        raise ToolError("\n".join(texts))
+    return "\n".join(texts)
+
+
+def _block_text(block: Any) -> str:
+    match block.type:
+        case "text":
+            return str(block.text)
+        case "resource_link":
+            link = f"[{block.title or block.name}]({block.uri})"
+            return f"{link}: {block.description}" if block.description else link
+        case "resource":
+            return f"{block.resource.uri}\n{getattr(block.resource, 'text', '[binary content left out]')}"
+        case _:
+            return f"[{block.type} content left out]"
+
+
+def _repeats(structured: Any, texts: list[str]) -> bool:
+    """Most servers send their data as text too, and the model should not pay for it twice."""
+    values = list(map(_parsed, texts))
+    if structured in values:
+        return True
+    # The Python SDK wraps what is not an object, and writes a text for each item of a list.
+    wrapped = [texts, values, *texts, *values] if texts else []
+    return any(structured == {"result": each} for each in wrapped)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text

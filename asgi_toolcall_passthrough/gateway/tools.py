@@ -9,11 +9,13 @@ from typing import Any
 
 import anyio.to_thread
 import msgspec
+from anyio.lowlevel import RunVar
 
 from ..wire.values import Object
 
-_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
+NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 _OTHER_SOURCES_OF_KEYS = ("$ref", "additionalProperties", "allOf", "anyOf", "oneOf", "patternProperties")
+_THREADS_PER_TOOL = 64
 
 
 class ToolError(Exception):
@@ -46,10 +48,7 @@ class Tool:
     """
 
     def __init__(self, name: str, description: str, input_schema: Object, run: Callable[..., Any]) -> None:
-        import jsonschema  # slow to import, and only a gateway with tools needs it
-        import referencing
-
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
+        if not isinstance(name, str) or not NAME.fullmatch(name):
             raise ValueError("name must be 1 to 128 letters, digits, dots, dashes or underscores")
         if not isinstance(description, str):
             raise ValueError(f"description of {name} must be a string")
@@ -57,13 +56,9 @@ class Tool:
             raise ValueError(f"run of {name} must be a function")
         if not isinstance(input_schema, dict):
             raise ValueError(f"input_schema of {name} must be a dict")
-        validator = jsonschema.validators.validator_for(input_schema)
-        try:
-            validator.check_schema(input_schema)
-        except jsonschema.SchemaError as error:
-            raise ValueError(f"input_schema of {name} is not a JSON Schema: {error.message}") from None
         self.name, self.description, self.input_schema, self.run = name, description, input_schema, run
-        self._validator = validator(input_schema, registry=referencing.Registry())  # which fetches no remote $ref
+        self._validator = self._validator_for(input_schema)
+        self._threads: RunVar[anyio.CapacityLimiter] = RunVar(name)  # a limiter belongs to one event loop
         self._takes_dict = _takes_dict(run, input_schema)
         # The model must not reach a parameter of `run` that the schema does not offer.
         is_open = self._takes_dict or any(map(input_schema.get, _OTHER_SOURCES_OF_KEYS))
@@ -72,18 +67,40 @@ class Tool:
     async def call(self, arguments: Any) -> Any:
         if not isinstance(arguments, dict):
             raise ToolError("The input is not a JSON object.", "invalid_tool_input")
-        if error := next(self._validator.iter_errors(arguments), None):
-            raise ToolError(f"Invalid input at {error.json_path}: {error.message[:500]}", "invalid_tool_input")
+        self._check(arguments)
         if self._known is not None:
             arguments = {key: value for key, value in arguments.items() if key in self._known}
         run = partial(self.run, arguments) if self._takes_dict else partial(self.run, **arguments)
         if inspect.iscoroutinefunction(self.run):
             return await run()
-        result = await anyio.to_thread.run_sync(run, abandon_on_cancel=True)
+        result = await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=self._own_threads())
         return await result if inspect.isawaitable(result) else result
 
     def describe_result(self, result: Any) -> str:
         return result if isinstance(result, str) else msgspec.json.encode(result, enc_hook=_as_json).decode()
+
+    def _validator_for(self, schema: Object) -> Any:
+        import jsonschema  # slow to import, and only a gateway with tools needs it
+        import referencing
+
+        validator = jsonschema.validators.validator_for(schema)
+        try:
+            validator.check_schema(schema)
+        except jsonschema.SchemaError as error:
+            raise ValueError(f"input_schema of {self.name} is not a JSON Schema: {error.message}") from None
+        return validator(schema, registry=referencing.Registry())  # which fetches no remote $ref
+
+    def _check(self, arguments: Object) -> None:
+        if error := next(self._validator.iter_errors(arguments), None):
+            raise ToolError(f"Invalid input at {error.json_path}: {error.message[:500]}", "invalid_tool_input")
+
+    def _own_threads(self) -> anyio.CapacityLimiter:
+        """AnyIO's default threads run the app's plain endpoints, which a slow tool would starve."""
+        try:
+            return self._threads.get()
+        except LookupError:
+            self._threads.set(anyio.CapacityLimiter(_THREADS_PER_TOOL))
+            return self._threads.get()
 
 
 def _as_json(value: Any) -> Any:
