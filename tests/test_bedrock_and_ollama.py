@@ -163,3 +163,37 @@ async def test_an_ollama_reply_that_is_spread_over_lines_is_recorded():
     spread = json.dumps({"message": turn, "done": True}, indent=2).encode().splitlines(keepends=True)
     await rig.post(chat(user()), spread, path="/api/chat")
     assert (await rig.upstream(chat(user(), assistant(content="Hi."), user()), path="/api/chat"))["messages"][1] == turn
+
+
+def cited(words):
+    return {"citationsContent": {"content": [{"text": words}], "citations": []}}
+
+
+@pytest.mark.parametrize("echo", [cited("Blue."), {"text": "Blue.", "cachePoint": None, "toolUse": None}])
+async def test_an_answer_is_known_by_its_text_in_any_block(echo):
+    rig, other = Rig(), {"reasoningContent": {"redactedContent": sig(2)}}
+    await rig.post(converse(), reply([SIGNED, cited("Blue.")]), path=CONVERSE)
+    await rig.post(converse(), reply([other, cited("Red.")]), path=CONVERSE)
+    assert await rig.upstream(converse([echo]), path=CONVERSE) == converse([SIGNED, echo])
+
+
+async def test_a_tool_that_bedrock_ran_is_no_call():
+    ran = [{"toolUse": use("t1")["toolUse"] | {"type": "server_tool_use"}}, {"toolResult": {"toolUseId": "t1"}}]
+    rig, whole = Rig(), reply([SIGNED, *ran, {"text": "Hi."}])
+    assert (await rig.post(converse(), whole, path=CONVERSE)).json() == whole
+    assert await rig.upstream(converse([{"text": "Hi."}]), path=CONVERSE) == converse([SIGNED, {"text": "Hi."}])
+
+
+async def test_kimis_id_returns_though_it_issued_nothing_else():
+    rig, path = Rig(), "/model/moonshot.kimi-k2-thinking/converse"
+    await rig.post(converse(), reply([use("functions.weather:0")]), path=path)
+    assert await rig.upstream(converse([use("functions_weather_0")]), path=path) == converse(
+        [use("functions.weather:0")]
+    )
+
+
+async def test_count_tokens_gets_what_converse_would():
+    rig = Rig()
+    await rig.post(converse(), reply([SIGNED, use()]), path=CONVERSE)
+    sent = await rig.upstream({"input": {"converse": converse([use()])}}, path=f"{CLAUDE}/count-tokens")
+    assert sent == {"input": {"converse": converse([SIGNED, use()])}}

@@ -259,3 +259,34 @@ async def test_calls_inside_a_websocket_are_repaired_within_its_tenant(second_ke
         protocols = ["realtime", f"openai-insecure-api-key.{key}"]
         await app({"type": "websocket", "path": RESPONSES, "headers": [], "subprotocols": protocols}, receive, None)
     assert sent[1] == claude(blocks[not is_given :])
+
+
+async def test_count_tokens_with_a_whole_request_inside_gets_the_signature():
+    rig, signed = Rig(), function_call(1, thoughtSignature=sig(1))
+    await rig.post(contents(), candidate(signed), path=GEMINI)
+    path = GEMINI.replace("generateContent", "countTokens")
+    sent = await rig.upstream({"generateContentRequest": contents([function_call(1)])}, path=path)
+    assert sent == {"generateContentRequest": contents([signed])}
+
+
+async def test_two_image_replies_on_interactions_are_not_twins():
+    rig, ask, path = Rig(), {"type": "user_input", "content": [text("Draw.")]}, "/v1beta/interactions"
+    replies = [
+        [
+            {"type": "thought", "signature": sig(n)},
+            {"type": "model_output", "content": [{"type": "image", "data": sig(-n)}]},
+        ]
+        for n in (1, 2)
+    ]
+    for steps in replies:
+        await rig.post({"model": "gemini-3", "input": [ask]}, {"steps": steps}, path=path)
+    sent = await rig.upstream({"model": "gemini-3", "input": [ask, replies[0][1], ask]}, path=path)
+    assert sent["input"] == [ask, *replies[0], ask]
+
+
+async def test_an_unknown_item_between_reasoning_and_its_call_does_not_cost_the_reasoning():
+    rig, odd = Rig(), {"type": "checkpoint", "id": "cp_1"}
+    await rig.post(responses(), {"output": [reasoning(1), odd, item_call(1)]}, path=RESPONSES)
+    assert await rig.upstream(responses(odd, item_call(1)), path=RESPONSES) == responses(
+        odd, reasoning(1), item_call(1)
+    )

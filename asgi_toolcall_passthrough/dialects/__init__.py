@@ -4,18 +4,18 @@ import re
 from collections.abc import Iterable
 
 from .base import Dialect
-from .bedrock_converse import BedrockConverse
+from .bedrock_converse import BedrockConverse, ConverseCount
 from .bedrock_invoke import BedrockInvoke
 from .chat import Chat
 from .code_assist import CodeAssist
-from .gemini import Gemini
+from .gemini import Gemini, GeminiCount
 from .interactions import Interactions
 from .messages import Messages
 from .ollama import Ollama
 from .responses import Responses
 
 _MODEL_IN_PATH = re.compile(
-    r"/(?:models|deployments|engines)/(.+?)(?::\w+|/chat/completions)/?$|/model/(.+)/(?:converse|invoke)[\w-]*/?$"
+    r"/(?:models|deployments|engines)/(.+?)(?::\w+|/chat/completions)/?$|/model/(.+)/(?:converse|count|invoke)[\w-]*/?$"
 )
 
 
@@ -27,7 +27,9 @@ class Dialects:
             Responses(),
             CodeAssist(),  # before Gemini, whose route fits it too
             Gemini(),
+            GeminiCount(),
             BedrockConverse(),
+            ConverseCount(),
             BedrockInvoke(),
             Ollama(),
             Interactions(),

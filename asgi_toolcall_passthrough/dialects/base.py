@@ -21,6 +21,8 @@ from .turns import Field, Turn
 if TYPE_CHECKING:
     from .reader import ClientEditor, VendorReplies
 
+_MEMBERS = msgspec.json.Decoder(dict[str, Raw])
+
 
 class Role(Enum):
     SYSTEM = auto()
@@ -112,6 +114,17 @@ class Dialect(ABC):
 
     def open(self, body: bytes, text: bytes) -> Document:
         return Document(body, text, self.request_shape.decode, (self.history_key,))
+
+    def open_inside(self, body: bytes, text: bytes, *keys: str) -> Document:
+        """For a request that stands under these keys."""
+
+        def decode(whole: bytes) -> Any:
+            inner: Json = whole
+            for key in keys:
+                inner = _MEMBERS.decode(inner)[key]
+            return self.request_shape.decode(inner)
+
+        return Document(body, text, decode, (*keys, self.history_key))
 
     @abstractmethod
     def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:

@@ -9,6 +9,7 @@ from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from ..wire.aws_events import AwsEvents, is_aws_stream
+from ..wire.document import Document
 from ..wire.framing import Framing
 from ..wire.values import REMOVE, Inside, Json, Object, Path, decoder, first_byte, members, splice
 from .assembler import Assembler, IdPlace, decoded
@@ -18,9 +19,10 @@ from .blocks import Blocks, keys_beyond
 from .claude_thinking import REASONING_CONTENT, THINKING, for_converse
 from .heads import fail_on_error
 from .refusals import Fault, Need
-from .turns import Field, Text, Turn, content_pieces, make_call, make_turn
+from .turns import Field, Text, Turn, content_pieces, content_text, make_call, make_turn
 
 _CALL, _RESULT, _CACHE_POINT = "toolUse", "toolResult", "cachePoint"
+_CITED = "citationsContent"
 _CALL_KEYS = frozenset({"input", "name", "toolUseId"})
 _MODEL_FIELDS = "additionalModelRequestFields"
 _THINKING_SWITCHES = (THINKING, "reasoning_config")
@@ -28,7 +30,17 @@ _IS_URGENT = re.compile(rb'"(?:stopReason|toolUseId)"|:exception-type|:error-cod
 
 
 def _said(blocks: Any) -> list[Any]:
-    return [block for block in blocks or () if _CACHE_POINT not in block]
+    return [block for block in blocks or () if not block.get(_CACHE_POINT)]
+
+
+def _call_in(block: Object) -> Object:
+    """Empty unless the block is a call that the client answers."""
+    use: Object = block.get(_CALL) or {}
+    return {} if use.get("type") == "server_tool_use" else use
+
+
+def _text_in(block: Object) -> list[str]:
+    return content_text([block, *((block.get(_CITED) or {}).get("content") or ())])
 
 
 class _Request(Request, kw_only=True):
@@ -48,13 +60,13 @@ class _ConverseBlocks(Blocks):
 
     def kind(self, block: Object) -> str:
         kind = next((key for key, value in block.items() if value is not None), TEXT)
-        return call_kind(block[kind]["name"]) if kind == _CALL else kind
+        return call_kind(block[kind]["name"]) if _call_in(block) else TEXT if kind == _CITED else kind
 
     def group(self, block: Object) -> str | None:
         return REASONING_CONTENT if block.get(REASONING_CONTENT) else None
 
     def unknown_keys(self, block: Object) -> Object:
-        return keys_beyond(_CALL_KEYS, block.get(_CALL) or {})
+        return keys_beyond(_CALL_KEYS, _call_in(block))
 
     def with_keys(self, block: Raw, keys: Object) -> Json:
         return splice(block, {_CALL: Inside(keys)})
@@ -64,7 +76,7 @@ _BLOCKS = _ConverseBlocks()
 
 
 def _turn(blocks: Sequence[Object], text: Text | list[str]) -> Turn:
-    uses = [block[_CALL] for block in blocks if block.get(_CALL)]
+    uses = filter(None, map(_call_in, blocks))
     calls = [make_call(use.get("toolUseId"), use["name"], use.get("input")) for use in uses]
     return make_turn(calls, text, _BLOCKS.fields(blocks))
 
@@ -135,7 +147,7 @@ class _ConverseAssembler(Assembler):
             elif event.output:
                 self._buffered = (event.output.get("message") or {}).get("content") or []
                 for position, block in enumerate(self._buffered):
-                    self._text.pieces.append(block.get(TEXT) or "")
+                    self._text.pieces += _text_in(block)
                     self._note_id(block, ("output", "message", "content", position))
             self.ended |= bool(event.stop_reason or event.output)
         self._text.fold()
@@ -150,7 +162,7 @@ class _ConverseAssembler(Assembler):
             self._streamed[index].take(value)
 
     def _note_id(self, block: Object, path: Path) -> None:
-        if use := block.get(_CALL):
+        if use := _call_in(block):
             self._id_places.append(
                 IdPlace(0, self._call_count, (*path, _CALL, "toolUseId"), use.get("toolUseId"), use["name"])
             )
@@ -198,7 +210,7 @@ class BedrockConverse(Dialect):
         }
 
     def read_turn(self, parts: list[Any]) -> Turn:
-        return _turn(parts, [block.get(TEXT) or "" for block in parts])
+        return _turn(parts, [piece for block in parts for piece in _text_in(block)])
 
     def write_turn(self, entries: Sequence[Raw], turn: Turn, fields: Sequence[Field]) -> Sequence[Json]:
         return _BLOCKS.write_content(entries[0], turn, fields)
@@ -222,3 +234,12 @@ class BedrockConverse(Dialect):
 
     def error(self, status: int, message: str) -> Object:
         return {"message": message}
+
+
+class ConverseCount(BedrockConverse):
+    """CountTokens, whose body holds a Converse request."""
+
+    route = route_without_turn = re.compile(r"/model/.{1,2048}/count-tokens/?$")
+
+    def open(self, body: bytes, text: bytes) -> Document:
+        return self.open_inside(body, text, "input", "converse")

@@ -59,12 +59,19 @@ def without_tag(call_id: str) -> str:
     return call_id.replace(tag, "") if tag else call_id
 
 
+def is_read_by_model(call_id: str, name: str) -> bool:
+    """Kimi finds its own ids in its prompt, such as `functions.read_file:0`. So they are state."""
+    return f"{name}:" in call_id
+
+
 def is_worth_restoring(issued: str, present: str, name: str) -> bool:
-    """Kimi reads its own ids, such as `functions.read_file:0`. Clients strip their punctuation, or replace them."""
+    """Clients strip the punctuation of such ids, or replace them."""
     issued, present = without_tag(issued), without_tag(present)
     if issued == present or long_id(issued, name):
         return False
-    return f"{name}:" in issued or (bool(issued) and _PUNCTUATION.sub("", issued) == _PUNCTUATION.sub("", present))
+    return is_read_by_model(issued, name) or (
+        bool(issued) and _PUNCTUATION.sub("", issued) == _PUNCTUATION.sub("", present)
+    )
 
 
 def is_portable(call_id: str) -> bool:

@@ -11,8 +11,9 @@ from .assembler import Assembler, IdPlace, decoded
 from .base import Dialect, Request, Role
 from .block_order import TEXT, call_kind
 from .blocks import Blocks, keys_beyond
+from .field_values import one_alphabet
 from .refusals import Need
-from .turns import Field, Text, Turn, content_pieces, content_text, make_call, make_turn
+from .turns import Field, Text, Turn, content_pieces, make_call, make_turn
 
 _THOUGHT, _CALL, _RESULT, _OUTPUT = "thought", "function_call", "function_result", "model_output"
 _KNOWN_KEYS = frozenset({"arguments", "call_id", "content", "id", "is_error", "name", "result", "type"})
@@ -46,6 +47,12 @@ class _Steps(Blocks):
 
 
 _STEPS = _Steps()
+
+
+def _said(content: Any) -> list[str]:
+    """Its text, and its images and other media, which tell two replies apart as well."""
+    parts = content if isinstance(content, list) else [{TEXT: content}]
+    return [part.get(TEXT) or one_alphabet(part.get("data") or part.get("uri") or "") for part in parts]
 
 
 def _turn(steps: Sequence[Object], text: Text | list[str]) -> Turn:
@@ -86,21 +93,23 @@ class _InteractionsAssembler(Assembler):
                 self._begin(event.index, event.step, ("step",))
             for index, step in enumerate(event.steps or ()):
                 self._begin(index, step, ("steps", index))
-            self.ended |= event.event_type == "interaction.completed" or bool(event.steps)
+            self.ended |= event.event_type == "interaction.completed" or bool(event.steps and self._steps)
         self._text.fold()
 
     def _begin(self, index: int, step: Object, path: Path) -> None:
+        if "type" not in step:  # another service has this path
+            return
         self._steps[index] = step
         if step["type"] == _OUTPUT:
-            self._text.pieces += content_text(step.pop("content", None))
+            self._text.pieces += _said(step.pop("content", None))
         elif step["type"] == _CALL:
             self._id_places.append(IdPlace(0, len(self._arguments), (*path, "id"), step.get("id"), step["name"]))
             self._arguments[index] = []
 
     def _take_delta(self, index: int, delta: Object) -> None:
         kind, step = delta.get("type"), self._steps[index]
-        if kind == TEXT:
-            self._text.pieces.append(delta.get(TEXT) or "")
+        if step["type"] == _OUTPUT and not delta.get("signature"):
+            self._text.pieces += _said([delta])
         elif kind == "arguments_delta" and index in self._arguments:
             self._arguments[index].append(delta.get("arguments") or "")
         elif kind == "thought_summary" and delta.get("content"):
@@ -146,7 +155,7 @@ class Interactions(Dialect):
 
     def read_turn(self, parts: list[Any]) -> Turn:
         outputs = [step.get("content") for step in parts if step["type"] == _OUTPUT]
-        return _turn(parts, [piece for content in outputs for piece in content_text(content)])
+        return _turn(parts, [piece for content in outputs for piece in _said(content)])
 
     def write_turn(self, entries: Sequence[Raw], turn: Turn, fields: Sequence[Field]) -> Sequence[Json]:
         return [step if isinstance(step, Raw) else dump(step) for step in _STEPS.write(entries, turn, fields)]

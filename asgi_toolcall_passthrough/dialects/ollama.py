@@ -76,7 +76,8 @@ class _OllamaAssembler(Assembler):
                 self._text.pieces.append(message.content or "")
                 self._thinking += [message.thinking] if message.thinking else ()
                 for place, call in enumerate(message.tool_calls or ()):
-                    self._take_call(place, call)
+                    if "function" in call:  # or another service has this path
+                        self._take_call(place, call)
             self.ended |= line.done
         self._text.fold()
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ..wire.values import REMOVE, Json, Object, Path, decoder, dump, parse, splice
 from .assembler import Assembler, IdPlace, decoded
 from .base import Dialect, Request, Role
-from .block_order import OURS, TEXT, align, call_kind, interleave
+from .block_order import OURS, TEXT, align, call_kind, interleave, is_call
 from .blocks import key_edits, key_fields, keys_beyond
 from .chat import openai_error
 from .refusals import Fault, Need
@@ -220,6 +220,8 @@ def _pair(reasoning: Field, items: Sequence[Object]) -> tuple[list[tuple[int, by
             waiting.append(next(values))
             continue
         at = aligned.get(position)
+        if at is None and not (kind == TEXT or is_call(kind) or _is_the_vendors(kind, {"execution": "server"})):
+            continue  # we do not know this kind as part of a turn, so it may well stand just outside this one
         pairing, _ = notes[position]
         if waiting:
             # An item with no content is a pointer, which fails unless the vendor stored the response.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..dialects.ids import IdTagger
+from ..dialects.ids import IdTagger, is_read_by_model
 from ..dialects.turns import Turn
 from ..events import EventKind
 from ..ledger.attempts import Attempts
@@ -209,7 +209,9 @@ class ModelCall:
         context = self.context
         for turn in turns:
             context.claim.issued_ids.update(long_ids(turn))
-        with_fields = [turn for turn in turns if turn.fields]
+        with_fields = [
+            turn for turn in turns if turn.fields or any(is_read_by_model(call.id, call.name) for call in turn.calls)
+        ]
         # A turn without fields needs a record that says so, or it could be given those of a twin.
         # A vendor that never issues a field costs no write.
         if len(with_fields) < len(turns) and not (self.expects_state or await context.records.read_marker(self._kind)):

@@ -81,7 +81,7 @@ class Document:
             # The same bytes may stand elsewhere in the body. Only in the right place does the marker become an entry.
             view = self._decode(b"".join((text[:start], _MARKER, text[stop:])))
             at = view.entries.index(_MARKER_ENTRY)
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, KeyError):
             return None
         self.view = self.view or view
         return view.entries[:at], view.entries[at + 1 :]

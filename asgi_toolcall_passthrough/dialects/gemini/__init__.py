@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from msgspec import Raw, field
 from msgspec.structs import replace
 
+from ...wire.document import Document
 from ...wire.values import (
     REMOVE,
     Json,
@@ -96,7 +97,6 @@ def _find_homes(loose: Field, parts: list[Object]) -> tuple[dict[int, str], list
 class Gemini(Dialect):
     name = "gemini"
     route = re.compile(r":(?:g|streamG)enerateContent/?$")
-    route_without_turn = re.compile(r":countTokens/?$")
     history_key = "contents"
     request_shape = decoder(GeminiRequest)
     joins_entries = True  # Google's SDKs keep each streamed chunk as an entry of its own
@@ -184,6 +184,16 @@ class Gemini(Dialect):
         if need is Need.PART_SIGNATURES and not turn.calls:
             return [Field(SIGNATURE, [SKIP_VALIDATION])]
         return [Field(SIGNATURE, SKIP_VALIDATION, 0)] if need is Need.SIGNATURE and turn.calls else []
+
+
+class GeminiCount(Gemini):
+    """`countTokens` takes a history, or a whole request."""
+
+    route = route_without_turn = re.compile(r":countTokens/?$")
+
+    def open(self, body: bytes, text: bytes) -> Document:
+        key = next((key for key in members(text) if plain_key(key) == "generatecontentrequest"), None)
+        return self.open_inside(body, text, key) if key else super().open(body, text)
 
 
 def _raw_parts(entry: Raw) -> list[Raw]:
