@@ -3,9 +3,9 @@
 import json
 import re
 import zlib
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -13,14 +13,19 @@ from typing import Any
 import anyio
 
 from ..wire.values import Object, dump
+from .run import Caller, current_run
 from .tools import NAME, Tool, ToolError
 
 _LISTING_SECONDS = 30
 _NAME_LENGTH = 64  # the most that every vendor takes
 
 
-class _ServerTool(Tool):
+class ServerTool(Tool):
     """A server must check its own input, so a schema that Python cannot apply is left to it."""
+
+    label = ""
+    own_name = ""
+    """What the server calls it."""
 
     def _validator_for(self, schema: Object) -> Any:
         try:
@@ -38,18 +43,31 @@ class _ServerTool(Tool):
 
 
 def mcp_tools(
-    server: Any, *, only: Iterable[str] | None = None, prefix: str = "", headers: Mapping[str, str] | None = None
+    server: Any,
+    *,
+    only: Iterable[str] | None = None,
+    prefix: str = "",
+    label: str = "",
+    headers: Mapping[str, str] | None = None,
+    caller_headers: Callable[[Caller], Mapping[str, str]] | None = None,
 ) -> list[Tool]:
     """List a server's tools now, and return them for `tools=`.
 
     `server` is a Streamable HTTP URL, a command as a list, or the SDK's `StdioServerParameters`.
-    Each call has a session of its own, so no state passes between tenants.
+    A loop has one session, and shares it with no other request. `label` is the `server_label` by which a Responses
+    client can ask for these tools. `caller_headers` gives more headers for each request.
     """
     if find_spec("mcp") is None:
         raise ImportError("mcp_tools needs this package's `mcp` extra")
     if prefix and not NAME.fullmatch(prefix):
         raise ValueError("prefix must be letters, digits, dots, dashes or underscores")
-    connect = partial(_session, server, headers)
+    if caller_headers and not (callable(caller_headers) and isinstance(server, str)):
+        raise ValueError("caller_headers must be a function, and needs a server with a URL")
+
+    def connect() -> AbstractAsyncContextManager[Any]:
+        run = current_run()
+        return _session(server, {**(headers or {}), **(caller_headers(run.caller) if run and caller_headers else {})})
+
     try:
         with ThreadPoolExecutor(1) as thread:  # servers import the app while their event loop runs
             listed = {tool.name: tool for tool in thread.submit(anyio.run, _list_tools, connect).result()}
@@ -59,12 +77,14 @@ def mcp_tools(
     if unknown := [name for name in names if name not in listed]:
         raise ValueError(f"only: the server has no tool {unknown[0]}; it has {', '.join(listed)}")
     renamed = _usable_names(listed, prefix)
-    return [
-        _ServerTool(
+    tools: list[Tool] = []
+    for name in names:
+        tool = ServerTool(
             renamed[name], listed[name].description or "", listed[name].input_schema, partial(_call, connect, name)
         )
-        for name in names
-    ]
+        tool.label, tool.own_name = label, name
+        tools.append(tool)
+    return tools
 
 
 def _usable_names(names: Collection[str], prefix: str) -> dict[str, str]:
@@ -113,12 +133,16 @@ async def _list_tools(connect: Any) -> list[Any]:
 
 async def _call(connect: Any, name: str, /, **arguments: Any) -> str:
     from mcp import MCPError
+    from mcp.types import CONNECTION_CLOSED
 
+    run = current_run()
     try:
-        async with connect() as client:
+        async with nullcontext(await run.keep_open(connect)) if run else connect() as client:
             result = await client.call_tool(name, arguments)
     except Exception as error:
         cause = _cause(error)
+        if run and (not isinstance(cause, MCPError) or cause.code == CONNECTION_CLOSED):
+            run.drop(connect)
         # The model must not learn the server's URL, which can hold a key. The SDK names it in its own redirect error.
         if not isinstance(cause, MCPError) or cause.message.startswith("Redirect to "):
             raise cause from None
