@@ -92,6 +92,8 @@ class CallDelta(Struct, gc=False):
     path: Path
     value: Object
     call: StreamedCall
+    repeat_edits: Object | None = None
+    """If it gives the whole call for a second time: what takes that out."""
 
 
 class _Message:
@@ -190,7 +192,8 @@ class ChatAssembler(Assembler):
                     if key == "content":
                         message.text.pieces.append(value) if type(value) is str else message.take_content(value)
                     elif key == "tool_calls":
-                        self._take_calls(choice.index or 0, _place_of(choice, reply), "delta", value)
+                        closes = message.ended or bool(choice.finish_reason)
+                        self._take_calls(choice.index or 0, _place_of(choice, reply), "delta", value, closes=closes)
                     elif key in field_names or (self.keeps_text and key != "role"):
                         message.take_field(key, value)
                     elif key == LEGACY_CALL:
@@ -209,11 +212,15 @@ class ChatAssembler(Assembler):
             self._messages[index] = _Message(self.keeps_text)
         return self._messages[index]
 
-    def _take_calls(self, index: int, place: int, key: str, deltas: list[Object]) -> None:
+    def _take_calls(self, index: int, place: int, key: str, deltas: list[Object], *, closes: bool = False) -> None:
         tracker = self._messages[index].tracker
-        for position, delta in enumerate(deltas):
-            call = tracker.add(delta, whole=key == "message")
-            self.call_deltas.append(CallDelta(index, ("choices", place, key, "tool_calls", position), delta, call))
+        repeats = [tracker.repeated_by(delta) if closes else None for delta in deltas]
+        for position, (delta, repeated) in enumerate(zip(deltas, repeats, strict=True)):
+            call = repeated or tracker.add(delta, whole=key == "message")
+            path = ("choices", place, key, "tool_calls", position)
+            self.call_deltas.append(
+                CallDelta(index, path, delta, call, repeated.take_repeat(delta) if repeated else None)
+            )
 
     def _take_whole(self, reply: Reply, choice: Choice, whole: Object) -> None:
         place = _place_of(choice, reply)
@@ -242,6 +249,7 @@ class ChatAssembler(Assembler):
         """Translators join calls whose `index` is missing or the same, and agents run no tool after `stop`."""
         edits: dict[Path, Any] = {}
         for delta in self.call_deltas:
+            edits |= {(*delta.path, key): value for key, value in (delta.repeat_edits or {}).items()}
             if "delta" in delta.path and delta.value.get("index") != delta.call.index:
                 edits[*delta.path, "index"], self._mends_indices = delta.call.index, True
         # After a forced call, OpenAI itself says `stop`.
@@ -254,6 +262,8 @@ class ChatAssembler(Assembler):
     def id_places(self) -> list[IdPlace]:
         places = []
         for delta in self.call_deltas:
+            if delta.repeat_edits:
+                continue
             call, given = delta.call, delta.value.get("id")
             is_due = not call.has_id_place and (given is not None or call.fragments or "message" in delta.path)
             if given or is_due:

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...wire.values import UNREADABLE, Object, encode, parse
+from ...wire.values import REMOVE, UNREADABLE, Object, encode, parse
+from ..ids import long_id
 from ..turns import Call, make_call
 
 STANDARD_KEYS = frozenset({"custom", "function", "id", "index", "type"})
@@ -89,6 +90,12 @@ class StreamedCall:
         self.is_custom |= bool(delta.get("custom"))
         self._call = self._is_whole = None
 
+    def take_repeat(self, delta: Object) -> Object:
+        """Take what is new in a copy of this call. Returns the edits that leave only that, since readers append."""
+        known = [key for key in delta if key in ("id", "type", "custom") or self.fields.get(key)]
+        self.take(extra_keys(delta))
+        return dict.fromkeys(known, REMOVE) | {"function": {"arguments": ""}}
+
 
 class CallTracker:
     """The calls of one choice."""
@@ -102,6 +109,9 @@ class CallTracker:
 
     def add(self, delta: Object, *, whole: bool = False) -> StreamedCall:
         """Merge a delta, or with `whole` a call of a buffered message, and return the call that took it."""
+        if not whole and (call := self.repeated_by(delta)) and long_id(delta.get("id") or "", call.name):
+            call.take(extra_keys(delta))  # no two calls share a long id, wherever the copy stands
+            return call
         call = None if whole else self._find(delta)
         if call is None:
             call = StreamedCall(len(self.calls), self._free_index(delta.get("index")))
@@ -111,6 +121,18 @@ class CallTracker:
         if call.id:
             self._by_id[call.id] = call
         return call
+
+    def repeated_by(self, delta: Object) -> StreamedCall | None:
+        """The call that the delta gives whole for a second time, as some senders do with the finish reason."""
+        name, arguments = name_and_arguments(delta)
+        if not (name and arguments):
+            return None
+        call = self._by_id.get(delta.get("id") or "")
+        if delta.get("id") is None and delta.get("index") is not None:
+            call = self._by_index.get(delta["index"], [None])[-1]
+        if call is None or name != call.name or not call.has_whole_arguments():
+            return None
+        return call if make_call(call.id, name, arguments) == call.call() else None
 
     def _free_index(self, given: Any) -> int:
         index = given if isinstance(given, int) and given not in self._indices else self._highest_index + 1
