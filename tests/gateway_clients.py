@@ -1,6 +1,5 @@
 """One face for the SDKs of the three APIs that the gateway loop speaks."""
 
-import json
 from dataclasses import dataclass
 from functools import cache
 
@@ -174,5 +173,13 @@ class ResponsesClient(Client):
         return [item["output"] for item in request["input"] if "output" in item]
 
 
-def offers(request, name):
-    return f'"{name}"' in json.dumps(request.get("tools", []))
+def streaming(frames, afterwards=None):
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
+        for frame in frames:
+            await send({"type": "http.response.body", "body": frame, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
+        if afterwards:
+            await afterwards()
+
+    return app

@@ -16,7 +16,7 @@ from starlette.routing import Route
 from asgi_toolcall_passthrough import MemoryStore, Tool, WebSearch
 from asgi_toolcall_passthrough.testing import FakeVendor, Say, Verdict
 
-from .gateway_clients import SCHEMA, ChatClient, GeminiChatClient, Index, MessagesClient, ResponsesClient, offers
+from .gateway_clients import SCHEMA, ChatClient, GeminiChatClient, Index, MessagesClient, ResponsesClient
 from .support import MESSAGES, RESPONSES, Forwarder, body_of, error, events_of, http_for, receiver, stripped, wrap
 
 
@@ -78,7 +78,8 @@ def test_a_model_that_calls_nothing_answers_in_one_round(gateway):
 def test_sequential_rounds_are_hidden_and_keep_their_fields_and_add_up(gateway):
     answer = gateway.start(search("one", text="Looking. "), search("two"), Say("Done.")).ask()
     assert answer.text == ("Looking. Done." if gateway.streamed else "Done.")
-    assert (answer.calls, answer.stop, answer.tokens) == ([], gateway.kind.text_stop, (30, 15))
+    tokens = (10 if gateway.kind is ResponsesClient else 30, 15)
+    assert (answer.calls, answer.stop, answer.tokens) == ([], gateway.kind.text_stop, tokens)
     assert ["Fact about one." in gateway.results[0], "Fact about two." in gateway.results[1]] == [True, True]
     gateway.assert_exact(2)
 
@@ -154,9 +155,9 @@ def test_failures_timeouts_and_malformed_input_become_error_results(gateway):
     assert b'\\"cu' not in gateway.vendor.requests[-1].body
 
 
-def test_the_last_round_offers_no_gateway_tool_and_a_call_in_it_is_dropped(gateway):
+def test_the_last_round_forbids_tools_and_a_call_in_it_is_dropped(gateway):
     answer = gateway.start(*(search(str(n), text=f"{n}") for n in range(10))).ask()
-    assert [offers(each.json, "web_search") for each in gateway.vendor.requests] == [True] * 9 + [False]
+    assert ["none" in str(each.json.get("tool_choice")) for each in gateway.vendor.requests] == [False] * 9 + [True]
     assert (answer.text[-1], answer.calls, answer.stop, len(gateway.index.queries)) == (
         "9",
         [],
@@ -376,7 +377,7 @@ def test_a_regenerated_reply_does_not_get_the_discarded_ones_rounds(gateway):
     assert gateway.results == []
 
 
-def test_hidden_rounds_that_overflow_the_context_are_left_out(gateway):
+def test_hidden_rounds_that_overflow_the_context_lose_their_results(gateway):
     client = gateway.start(search("one"), Say("Done."), Say("More."))
     answer = client.ask()
 

@@ -9,7 +9,7 @@ from asgi_toolcall_passthrough import Tool, WebSearch
 from asgi_toolcall_passthrough.testing import FakeVendor, Say
 from asgi_toolcall_passthrough.testing.vendor_apis import MessagesApi, Spoken
 
-from .gateway_clients import SCHEMA, Index
+from .gateway_clients import SCHEMA, Index, streaming
 from .support import (
     CHAT,
     MESSAGES,
@@ -38,18 +38,6 @@ SEARCH = [
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
     return request.param
-
-
-def streaming(frames, afterwards=None):
-    async def app(scope, receive, send):
-        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
-        for frame in frames:
-            await send({"type": "http.response.body", "body": frame, "more_body": True})
-        await send({"type": "http.response.body", "body": b""})
-        if afterwards:
-            await afterwards()
-
-    return app
 
 
 async def test_text_is_live_and_pings_go_out_while_a_tool_runs():

@@ -9,7 +9,7 @@ from ..edges.callers import name_caller
 from ..edges.client import respond
 from ..edges.context import RequestContext
 from .apis import LOOP_APIS
-from .apis.base import Refusal
+from .apis.declarations import Refusal
 from .calls import Limits
 from .hidden_rounds import HiddenRounds
 from .loop import Loop

@@ -1,6 +1,7 @@
 """Remember the rounds that the client did not see, and put them back into its later requests."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from msgspec import Raw
@@ -27,6 +28,15 @@ _ANYWHERE = Origin("", "")
 _UNAVAILABLE = Outcome("This call was made, but its result is unavailable.")
 
 
+class Detail(Enum):
+    """How much of the hidden rounds goes back."""
+
+    WHOLE = auto()
+    SHORT_RESULTS = auto()
+    CALLS = auto()
+    NONE = auto()
+
+
 class _Expanded(NamedTuple):
     """One turn of the client's history, as the model should see it."""
 
@@ -49,6 +59,7 @@ class HiddenRounds:
     def __init__(self, context: RequestContext, history: History, api: LoopApi, caller: bytes) -> None:
         self.our_thinking: set[int] = set()
         self.has_put_back = False
+        self.detail = Detail.WHOLE
         self._records, self._history, self._api, self._caller = context.records, history, api, caller
         self._conversation = Conversation(history, history.long_ids, caller)
         self._proven: set[int] = set()
@@ -71,19 +82,19 @@ class HiddenRounds:
             new.keys[:0] = [_key_of(name) for name in (ids[0], history.document.view.conversation) if name]
         await self._records.save([new])
 
-    async def continued(self) -> Object | None:
+    async def continued(self, name: Any) -> Object | None:
         """The rounds behind the reply, or the conversation, that the request names instead of repeating it."""
-        key = _key_of(self._history.document.view.continues)
+        key = _key_of(name)
         records = (await self._records.read([key]))[key]
         return records[0].fields[0].value if records else None
 
-    async def entries(self, *, with_hidden: bool) -> list[Any] | None:
+    async def entries(self) -> list[Any] | None:
         """The history as the model should see it, or None if that is how it stands."""
         history, api, document = self._history, self._api, self._history.document
         self.has_put_back = False
         if not history.turns:
             return None
-        matches = await self._match() if with_hidden else [Match()] * len(history.turns)
+        matches = [Match()] * len(history.turns) if self.detail is Detail.NONE else await self._match()
         mark = api.search_mark.encode()
         shows_searches = bool(mark) and mark in document.body
         if not shows_searches and not any(map(self._hid_something, matches)):
@@ -141,18 +152,19 @@ class HiddenRounds:
     def _expand(self, turn: Turn, echo: list[Object], match: Match) -> _Expanded | None:
         if match.record is None or not self._hid_something(match):
             return self._unshow(echo)
-        if not self._may_show_results(match):
+        if self.detail is Detail.CALLS or not self._may_show_results(match):
             return self._with_calls_only(echo, match.record)
-        return self._put_back(turn, echo, match.record.fields[0].value) or self._unshow(echo)
+        rounds = match.record.fields[0].value
+        if self.detail is Detail.SHORT_RESULTS:
+            rounds = rounds | {key: list(map(self._api.shortened, rounds[key])) for key in ("hidden", "pending")}
+        return self._put_back(turn, echo, rounds) or self._unshow(echo)
 
     def _put_back(self, turn: Turn, echo: list[Object], rounds: Object) -> _Expanded | None:
         api, dialect = self._api, self._history.dialect
         answered = {api.answers(result) for result in rounds["pending"]}
-        theirs = [
-            at for at, part in enumerate(rounds["last"]) if (call := api.call_of(part)) and call.id not in answered
-        ]
+        theirs = [at for at, call in api.open_calls(rounds["last"]).items() if call.id not in answered]
         # The client's own calls stand as it sends them: it may have renamed or edited them.
-        echoed = [part for part in echo if api.call_of(part)]
+        echoed = [echo[at] for at in api.open_calls(echo)]
         if len(echoed) != len(theirs):
             return None
         as_echoed = dict(zip(theirs, echoed, strict=True))
@@ -170,7 +182,7 @@ class HiddenRounds:
         return _Expanded(entries, rounds["pending"], last)
 
     def _with_calls_only(self, echo: list[Object], record: Record) -> _Expanded:
-        """For rounds that may be someone else's. The model must see its calls, or it would make them again.
+        """For rounds that may be someone else's, or were refused. A model that does not see its calls repeats them.
 
         All that came after the first result can repeat that result. So the model's words stay out, and so do the
         arguments of later calls. New ids keep the ledger from restoring the reasoning.

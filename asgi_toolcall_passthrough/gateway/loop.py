@@ -10,7 +10,6 @@ from ..asgi import BODY, DESCRIBES_BODY, Message, Receive, Send, body_message, h
 from ..edges.context import RequestContext
 from ..events import EventKind
 from ..wire.values import Object
-from .apis.base import stated_error
 from .calls import Limits, ToolCall, run_calls
 from .request import LoopRequest
 from .round import Round
@@ -135,19 +134,24 @@ class Loop:
         """Answer now unless there are tools to run. The app returns only after its background tasks."""
         composer = self._composer
         is_first = composer.rounds == 1 and not this.is_stream
-        if is_first and await self._request.amend(this.status, lambda: stated_error(this.plain_body)):
+        if this.status != 200 and await self._request.amend(this.status, this.error, is_last=self._is_last):
             self._must_resend = True
         elif is_first and not this.is_cut and (this.status != 200 or this.problem):
             await self._pass_on(this)
         elif this.status != 200 or (this.problem and not this.is_stream and not this.is_cut):
-            await self._fail(this.status, stated_error(this.plain_body) or {"message": this.problem}, this)
+            await self._fail(this.status, this.error or {"message": this.problem}, this)
         elif composer.failed:
             await self._end_stream(b"")
         elif this.problem or not composer.ended:
             await self._fail(502, {"message": this.problem or "The model's stream ended early."})
-        elif not (composer.hides_calls and composer.is_whole) or self._is_last or self._request.forbids_tools:
+        elif not self._has_calls_to_run():
             parts = composer.visible_parts()
-            await self._finish(this, parts, parts, [])
+            await self._finish(this, parts, self._api.standing(parts), [])
+
+    def _has_calls_to_run(self) -> bool:
+        composer = self._composer
+        may_run = composer.is_whole and not (self._is_last or self._request.forbids_tools)
+        return may_run and composer.hides_calls and bool(composer.our_calls())
 
     async def _pass_on(self, this: Round) -> None:
         self._is_finished = True
@@ -156,8 +160,7 @@ class Loop:
 
     async def _run_tools(self, this: Round) -> None:
         composer, api, declared = self._composer, self._api, self._request.declared
-        parts, visible = composer.parts(), composer.visible_parts()
-        calls = [call for call in map(api.call_of, parts) if call and call.name in declared]
+        parts, visible, calls = api.standing(composer.parts()), composer.visible_parts(), composer.our_calls()
         searches = [at for at, call in enumerate(calls) if declared[call.name].is_native]
         before = len(composer.earlier)
         composer.earlier += visible
@@ -172,7 +175,7 @@ class Loop:
             composer.earlier, shown = composer.earlier[:before], composer.earlier[before:]
             await self._finish(this, shown, parts, results)
         else:
-            self._request.extend(parts, calls, results)
+            self._request.extend(composer, parts, calls, results)
 
     def _is_malformed(self, part: Object) -> bool:
         call = self._api.call_of(part)
@@ -191,7 +194,8 @@ class Loop:
         if self._is_streaming or composer.shows_searches:
             shown = composer.earlier + shown
         try:
-            await request.hidden_rounds.remember(shown, request.hidden, last, pending, composer.reply_ids())
+            ids = composer.reply_ids() if request.can_be_continued else None
+            await request.hidden_rounds.remember(shown, request.hidden, last, pending, ids)
         except Exception as error:
             self._context.report_fault(error, "remembering hidden rounds")
         if self._is_streaming:

@@ -8,8 +8,9 @@ from ..asgi import BODY, START, Message, header
 from ..wire import sse
 from ..wire.codings import Decompress, UnknownCoding, decompressed, decompressor
 from ..wire.framing import TooLarge
-from ..wire.values import UNREADABLE, parse
-from .apis.base import Composer
+from ..wire.values import UNREADABLE, Object, parse
+from .apis.base import stated_error
+from .apis.composer import Composer
 
 
 class Round:
@@ -48,6 +49,10 @@ class Round:
     @property
     def plain_body(self) -> bytes:
         return decompressed(bytes(self.held), header(self.start, b"content-encoding"))
+
+    @property
+    def error(self) -> Object:
+        return stated_error(self.plain_body)
 
     async def send(self, message: Message) -> None:
         if message["type"] == START:

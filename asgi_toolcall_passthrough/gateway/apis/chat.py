@@ -1,16 +1,20 @@
 """The loop's wire shapes for Chat Completions."""
 
 import re
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...dialects.chat.assembler import CallDelta, ChatAssembler
+from ...dialects.chat.calls import StreamedCall
 from ...dialects.turns import content_text
 from ...wire import sse
 from ...wire.values import Object, dump, parse
 from ..calls import Declared, ToolCall
 from ..tools import Outcome, Tool
-from .base import Composer, Declaration, LoopApi, Refusal, function_for
+from .base import LoopApi
+from .composer import Composer
+from .declarations import Declaration, Refusal, declared_function
 
 # What makes a frame more than a piece of text. Each starts at a quote, which keeps the search fast.
 _NEEDS_READING = re.compile(
@@ -29,6 +33,8 @@ class _ChatComposer(Composer):
         """Payloads that went to the client at once, and that the assembler has yet to take."""
         self._last_event: Object = {}
         self._shown_as: dict[int, int] = {}
+        self._waiting: deque[CallDelta] = deque()
+        """From the first piece of a call whose name does not yet tell whose it is."""
         self._tail: list[Object] = []
         """The finish and what follows it."""
         self._ids: tuple[bytes, bytes] | None = None
@@ -50,7 +56,10 @@ class _ChatComposer(Composer):
     def take_frame(self, frame: bytes, payload: bytes) -> bytes:
         if payload == sse.DONE:
             self.ended = True
-            return b""
+            if not (shown := self._release()):
+                return b""
+            choice = {"index": 0, "delta": {"tool_calls": shown}, "finish_reason": None}
+            return sse.frame(dump(self._last_event | {"id": self._id, "choices": [choice]}))
         if self._ids and not self._tail and not _NEEDS_READING(payload):
             self._unread.append(payload)
             return frame if self.rounds == 1 else frame.replace(*self._ids, 1)
@@ -70,11 +79,12 @@ class _ChatComposer(Composer):
         choice = (event.get("choices") or [{}])[0]
         self.stop = choice.get("finish_reason") or self.stop
         delta = dict(choice.get("delta") or {})
-        if delta.pop("tool_calls", None):
-            shown = list(filter(None, map(self._shown_delta, self._assembler.call_deltas)))
-            delta |= {"tool_calls": shown} if shown else {}
+        if given := delta.pop("tool_calls", None) or []:
+            self._waiting += self._assembler.call_deltas
+        if shown := self._release():
+            delta["tool_calls"] = shown
         if self.is_untouched:
-            return frame
+            return frame if shown == given else sse.frame(dump(event | {"choices": [choice | {"delta": delta}]}))
         if self.rounds > 1:
             delta.pop("role", None)
         event = event | {"id": self._id}
@@ -85,12 +95,24 @@ class _ChatComposer(Composer):
         event.pop("usage", None)
         return sse.frame(dump(event | {"choices": [choice | {"delta": delta, "finish_reason": None}]}))
 
-    def _shown_delta(self, delta: CallDelta) -> Object | None:
-        call = delta.call
-        if call.name in self.declared:
-            self.hides_calls = True
-            return None
-        return delta.value | {"index": self._shown_as.setdefault(call.position, len(self._shown_as))}
+    def _release(self) -> list[Object]:
+        """The pieces of the client's calls that can go out now, in their order."""
+        shown = []
+        while self._waiting and self._has_known_owner(self._waiting[0].call):
+            delta = self._waiting.popleft()
+            if delta.call.name in self.declared:
+                self.hides_calls = True
+                continue
+            index = self._shown_as.setdefault(delta.call.position, len(self._shown_as))
+            shown.append(delta.value if self.is_untouched else delta.value | {"index": index})
+        return shown
+
+    def _has_known_owner(self, call: StreamedCall) -> bool:
+        if self.stop or self.ended or not self.may_become_ours(call.name):
+            return True
+        # A name is whole once arguments follow it: its own, or a later call's.
+        latest = self._waiting[-1].call
+        return bool(call.name and (call.fragments or (latest.position > call.position and latest.fragments)))
 
     def take_end_of_body(self) -> None:
         self.ended = self.stop is not None
@@ -133,10 +155,8 @@ class ChatLoopApi(LoopApi):
     setting_keys = ("n",)
 
     def declare(self, spec: Object, tools: Mapping[str, Tool]) -> Declaration | None:
-        function = spec.get("function") or {}
-        if not (tool := tools.get(function.get("name") or "")):
-            return None
-        return Declaration(tool.name, Declared(tool), spec | {"function": function_for(function, tool, "parameters")})
+        found = declared_function(spec.get("function") or {}, tools, "parameters")
+        return found and found._replace(spec=spec | {"function": found.spec})
 
     def check(self, request: Object, declared: Mapping[str, Declared]) -> None:
         if request.get("n") not in (None, 1):

@@ -3,7 +3,7 @@
 import base64
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from ...dialects.messages import EVENT, MessagesAssembler, StreamEvent, blocks_of
 from ...wire import sse
@@ -11,18 +11,19 @@ from ...wire.values import UNREADABLE, Object, dump, parse, splice, view
 from ..calls import Declared, ToolCall
 from ..search import Hit, describe_hits
 from ..tools import Outcome, Tool
-from .base import (
+from .base import LoopApi, stated_error
+from .composer import Composer, renumbered
+from .declarations import (
     SEARCH_NAME,
-    Composer,
     Declaration,
-    LoopApi,
     Refusal,
+    declared_function,
     function_for,
-    renumbered,
     request_domains,
     search_tool,
-    stated_error,
 )
+
+_FALLBACK = "fallback"
 
 
 def _frame(kind: str, **data: Any) -> bytes:
@@ -31,10 +32,13 @@ def _frame(kind: str, **data: Any) -> bytes:
 
 class _MessagesComposer(Composer):
     ping = _frame("ping")
+    required_counts = ("input_tokens", "output_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
     def __init__(self, api: LoopApi, declared: Mapping[str, Declared]) -> None:
         super().__init__(api, declared)
         self._searches = 0
+        self._container: Object = {}
+        self._shown_id = self._last_id = ""
 
     def begin_round(self) -> None:
         super().begin_round()
@@ -54,8 +58,10 @@ class _MessagesComposer(Composer):
         if payload == sse.DONE:  # some proxies end every stream with it
             return b""
         event = view(payload, EVENT)
-        self._assembler.take(event)
+        self._assembler.add([payload])
         if event.content_block:
+            if event.content_block["type"] == _FALLBACK:  # the declined model may have been cut off in a block
+                self._open.clear()
             self._open.add(event.index)
             self.hides_calls |= (is_ours := self.is_ours(event.content_block))
             if is_ours:
@@ -75,11 +81,14 @@ class _MessagesComposer(Composer):
             return self.error_frames({"type": "error", "error": {"type": "api_error"} | stated_error(dump(event))})
         if kind == "message_start":
             self.usage = event["message"].get("usage") or {}
+            self._note(event["message"])
+            self._shown_id = self._shown_id or self._last_id
             return frame if self.rounds == 1 else b""
         if kind not in ("message_delta", "message_stop"):
             return frame
         if kind == "message_delta":
             self._reply, self.stop = event, event["delta"].get("stop_reason") or self.stop
+            self._note(event["delta"])
             self.usage = self.usage | {key: n for key, n in (event.get("usage") or {}).items() if n is not None}
         self.ended = kind == "message_stop"
         self._held += frame
@@ -87,7 +96,23 @@ class _MessagesComposer(Composer):
 
     def take_document(self, reply: Object) -> None:
         self._assembler.take(StreamEvent(content=reply["content"]))
+        self._note(reply)
         self._end_with(reply, reply.get("stop_reason"))
+
+    def _note(self, message: Object) -> None:
+        self._last_id = message.get("id") or self._last_id
+        if isinstance(container := message.get("container"), dict) and container.get("id"):
+            self._container = container
+
+    def next_round_edits(self, settings: Object) -> Object:
+        """A program that called our tool waits for the result in its container."""
+        if not self._container:
+            return {}
+        asked, name = settings["container"], self._container["id"]
+        return {"container": asked | {"id": name} if isinstance(asked, dict) else name}
+
+    def reply_ids(self) -> tuple[str, str] | None:
+        return (self._shown_id or self._last_id, self._last_id) if self._last_id else None
 
     def _show(self, block: Object, start: Object, *deltas: Object) -> bytes:
         self.earlier.append(block)
@@ -117,7 +142,7 @@ class _MessagesComposer(Composer):
         if self.shows_searches:
             counts = {"web_search_requests": 0, "web_fetch_requests": 0} | (usage.get("server_tool_use") or {})
             usage["server_tool_use"] = counts | {"web_search_requests": counts["web_search_requests"] + self._searches}
-        return {"stop_reason": stop}, usage
+        return {"stop_reason": stop} | ({"container": self._container} if self._container else {}), usage
 
     def last_frames(self, shown: list[Object]) -> bytes:
         if self.is_untouched:
@@ -157,11 +182,14 @@ def _echoed_hit(result: Object) -> Hit:
 class MessagesLoopApi(LoopApi):
     composer = _MessagesComposer
     search_mark = "srvtoolu_gateway_"
+    continuation_key = "thread"
+    setting_keys = ("container", "thread")
+    no_tool_choice: ClassVar = {"type": "none"}
 
     def declare(self, spec: Object, tools: Mapping[str, Tool]) -> Declaration | None:
         kind, name = spec.get("type") or "custom", spec.get("name") or SEARCH_NAME
-        if kind == "custom" and spec.get("name") in tools:
-            return Declaration(name, Declared(tools[name]), function_for(spec, tools[name], "input_schema"))
+        if kind == "custom":
+            return declared_function(spec, tools, "input_schema")
         if not re.fullmatch(r"web_search_\d{8}", kind) or not (search := search_tool(tools)):
             return None
         if "direct" not in (spec.get("allowed_callers") or ["direct"]):
@@ -186,6 +214,17 @@ class MessagesLoopApi(LoopApi):
     def call_of(self, part: Object) -> ToolCall | None:
         return ToolCall(part["id"], part["name"], part.get("input")) if part["type"] == "tool_use" else None
 
+    def standing(self, parts: Sequence[Object]) -> list[Object]:
+        """Before a `fallback` block, a model declined. Its thinking and its unanswered calls are void."""
+        cut = max((at for at, part in enumerate(parts) if part["type"] == _FALLBACK), default=0)
+        answered = {part.get("tool_use_id") for part in parts}
+
+        def is_void(part: Object) -> bool:
+            kind: str = part["type"]
+            return kind.endswith("thinking") or (kind.endswith("tool_use") and part.get("id") not in answered)
+
+        return [part for at, part in enumerate(parts) if at >= cut or not is_void(part)]
+
     def entries_for_calls(self, calls: Sequence[ToolCall]) -> list[Object]:
         return self.entries_of(
             [{"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments or {}} for call in calls]
@@ -208,6 +247,20 @@ class MessagesLoopApi(LoopApi):
 
     def answers(self, entry: Object) -> str | None:
         return entry.get("tool_use_id") if entry.get("type") == "tool_result" else None
+
+    def shortened(self, entry: Object) -> Object:
+        if entry.get("role") == "user":
+            return entry | {"content": list(map(super().shortened, entry["content"]))}
+        return super().shortened(entry)
+
+    def can_be_continued(self, request: Object) -> bool:
+        return bool(request["thread"])
+
+    def continued_id(self, setting: Any) -> Any:
+        return setting.get("previous_message_id") if isinstance(setting, dict) else None
+
+    def continuing(self, setting: Any, reply_id: str) -> Any:
+        return setting | {"previous_message_id": reply_id}
 
     def with_results(self, results: Sequence[Object], following: list[Any], order: Sequence[str]) -> list[Any]:
         joins = following and following[0].get("role") == "user"

@@ -11,14 +11,14 @@ from ...wire import sse
 from ...wire.values import Object, decoder, dump, parse, view
 from ..calls import Declared, ToolCall
 from ..tools import Outcome, Tool
-from .base import (
+from .base import LoopApi
+from .composer import Composer, renumbered
+from .declarations import (
     SEARCH_NAME,
-    Composer,
     Declaration,
-    LoopApi,
     Refusal,
+    declared_function,
     function_for,
-    renumbered,
     request_domains,
     search_tool,
 )
@@ -49,6 +49,8 @@ class _ResponsesComposer(Composer):
         super().begin_round()
         self._assembler = ResponsesAssembler(keeps_text=True)
         self._shown_as: dict[int, int | None] = {}
+        self._waiting: list[tuple[bytes, bytes, _Head]] = []
+        """The frames since a call began whose name may be only the start of one of ours."""
         self._held = b""
 
     @property
@@ -62,6 +64,24 @@ class _ResponsesComposer(Composer):
         if payload == sse.DONE:  # some proxies end every stream with it
             return b""
         event = view(payload, _HEAD)
+        if not self._waiting and not self._opens_unnamed_call(event):
+            return self._take_event(frame, payload, event)
+        self._waiting.append((frame, payload, event))
+        opening = self._waiting[0][2]
+        if event is not opening and event.item and event.output_index == opening.output_index:
+            opening.item = event.item
+        elif event.response is None and not event.error and event.type != "error":
+            return b""
+        (first, *rest), self._waiting = self._waiting, []
+        return b"".join([self._take_event(*first), *(self.take_frame(each[0], each[1]) for each in rest)])
+
+    def _opens_unnamed_call(self, event: _Head) -> bool:
+        if event.type != "response.output_item.added" or not event.item or event.item.get("type") != "function_call":
+            return False
+        name = event.item.get("name") or ""
+        return name not in self.declared and self.may_become_ours(name)
+
+    def _take_event(self, frame: bytes, payload: bytes, event: _Head) -> bytes:
         if event.response is not None:
             return self._take_lifecycle(frame, payload, event.type, event.response)
         if event.error or event.type == "error":
@@ -99,6 +119,7 @@ class _ResponsesComposer(Composer):
         return self._event(parse(payload) | {"response": response | {"id": self._first["id"]}}) if self.failed else b""
 
     def take_document(self, reply: Object) -> None:
+        self._first = self._first or {key: reply[key] for key in ("tool_choice",) if key in reply}
         self._assembler.take_output(reply["output"])
         self._end_with(reply, reply.get("status"))
 
@@ -136,9 +157,18 @@ class _ResponsesComposer(Composer):
         return self._event({"type": kind, "response": self.document(shown)})
 
     def document(self, shown: list[Object]) -> Object:
-        # The last round may have had other tools, and a stream has announced the first round's id.
-        first = {key: self._first[key] for key in ("id", "tools", "tool_choice") if key in self._first}
+        # The last round may have had another choice, and a stream has announced the first round's id.
+        first = {key: self._first[key] for key in ("id", "tool_choice") if key in self._first}
         return self._reply | first | {"output": shown, "usage": self.total_usage() or None}
+
+    def total_usage(self) -> Object:
+        """Codex compacts its history by `input_tokens`, so those are the last round's."""
+        usage = super().total_usage()
+        if self.rounds > 1 and type(last := self.usage.get("input_tokens")) is int:
+            if type(usage.get("total_tokens")) is int:
+                usage["total_tokens"] -= usage["input_tokens"] - last
+            usage |= {key: value for key, value in self.usage.items() if key.startswith("input_tokens")}
+        return usage
 
     def error_frames(self, error: Object) -> bytes:
         stated = error["error"]
@@ -155,12 +185,15 @@ class ResponsesLoopApi(LoopApi):
     setting_keys = ("background", "conversation", "max_tool_calls")
     search_mark = "ws_gateway_"
     continuation_key = "previous_response_id"
+    result_key = "output"
 
     def declare(self, spec: Object, tools: Mapping[str, Tool]) -> Declaration | None:
-        if spec.get("type") == "function" and (tool := tools.get(spec.get("name") or "")):
-            return Declaration(tool.name, Declared(tool), function_for(spec, tool, "parameters"))
+        if spec.get("type") == "function":
+            return declared_function(spec, tools, "parameters")
         if not _NATIVE(spec.get("type") or "") or not (search := search_tool(tools)):
             return None
+        if spec.get("external_web_access") is False:
+            return Declaration(SEARCH_NAME, Declared(search), None)
         filters = spec.get("filters") or {}
         tool = search.within(request_domains(filters.get("allowed_domains"), filters.get("blocked_domains")))
         function = function_for({"type": "function", "name": SEARCH_NAME, "strict": False}, tool, "parameters")
@@ -190,11 +223,16 @@ class ResponsesLoopApi(LoopApi):
 
     def call_of(self, part: Object) -> ToolCall | None:
         kind = part.get("type") or ""
-        if "call_id" not in part or not kind.endswith("_call"):
+        if kind == "mcp_approval_request":
+            return ToolCall(part["id"], f"({kind})", "")
+        if part.get("call_id") is None or not kind.endswith("_call") or part.get("execution") == "server":
             return None
         # Only a plain function can be ours. Any other call is the client's to answer.
         is_plain = kind == "function_call" and not part.get("namespace")
         return ToolCall(part["call_id"], part["name"] if is_plain else f"({kind})", part.get("arguments") or "")
+
+    def calls_in(self, entry: Object) -> list[ToolCall]:
+        return super().calls_in(entry) if entry.get("type") == "function_call" else []
 
     def entries_for_calls(self, calls: Sequence[ToolCall]) -> list[Object]:
         return [
