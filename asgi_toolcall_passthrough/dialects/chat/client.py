@@ -117,7 +117,7 @@ class ChatClientEditor(ClientEditor):
                 if part and (deltas := part.get("tool_calls")):
                     self._envelope = payload
                     message = self._messages.get(index) or self._messages.setdefault(index, _Message(index))
-                    calls = [self._edit_call(message, delta, choice, payload) for delta in deltas]
+                    calls = self._edit_calls(message, deltas, choice, payload)
                     if changed := {at: Inside(keys) for at, keys in enumerate(calls) if keys}:
                         edits[position] = Inside({key: Inside({"tool_calls": Inside(changed)})})
                 if (choice.finish_reason or choice.is_whole) and index in self._messages:
@@ -125,6 +125,18 @@ class ChatClientEditor(ClientEditor):
         except UNREADABLE:
             return before, payload
         return before, splice(payload, {"choices": Inside(edits)}) if edits else payload
+
+    def _edit_calls(self, message: _Message, deltas: list[Object], choice: Choice, payload: bytes) -> list[Object]:
+        closes = not choice.is_whole and (message.finished or choice.finish_reason)
+        repeats = [message.tracker.repeated_by(delta) if closes else None for delta in deltas]
+        return [
+            self._edit_repeat(message, delta, call) if call else self._edit_call(message, delta, choice, payload)
+            for delta, call in zip(deltas, repeats, strict=True)
+        ]
+
+    def _edit_repeat(self, message: _Message, delta: Object, call: StreamedCall) -> Object:
+        given = dict.fromkeys(message.shown[call.position].given, REMOVE)
+        return call.take_repeat(delta) | given | {"index": call.index}
 
     def _edit_call(self, message: _Message, delta: Object, choice: Choice, payload: bytes) -> Object:
         whole = choice.is_whole
