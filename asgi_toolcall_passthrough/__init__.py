@@ -3,7 +3,9 @@
 from .edges.binding import RequestHandle, current_request
 from .events import Event, EventKind
 from .gateway.backends import Brave, SearXNG, Tavily, YouCom
+from .gateway.fetch import WebFetch
 from .gateway.mcp import mcp_tools
+from .gateway.run import Caller, current_caller
 from .gateway.search import Hit, SearchBackend, WebSearch
 from .gateway.tools import Tool, ToolError
 from .middleware import ToolCallPassthroughMiddleware
@@ -11,6 +13,7 @@ from .stores import MemoryStore, SQLiteStore, Store
 
 __all__ = [
     "Brave",
+    "Caller",
     "Event",
     "EventKind",
     "Hit",
@@ -24,8 +27,10 @@ __all__ = [
     "Tool",
     "ToolCallPassthroughMiddleware",
     "ToolError",
+    "WebFetch",
     "WebSearch",
     "YouCom",
+    "current_caller",
     "current_request",
     "mcp_tools",
 ]

@@ -8,7 +8,7 @@ from .dialects import Dialects
 from .dialects.base import Dialect
 from .dialects.traffic import is_someones_items
 from .edges.binding import RequestHandle
-from .edges.callers import name_tenant
+from .edges.callers import Tenant, name_tenant
 from .edges.client import WRAPPED, pass_on, respond
 from .edges.context import RequestContext, Worker
 from .edges.intake import Verdict, take_in
@@ -84,16 +84,16 @@ class ToolCallPassthroughMiddleware(Options):
         """Let go of the store's connections. Not needed at exit, and a later request opens them again."""
         self._worker.repository.store.close()
 
-    def _name_tenant(self, scope: Scope) -> bytes | None:
+    def _name_tenant(self, scope: Scope) -> Tenant | None:
         try:
             return name_tenant(scope, self.tenant)
         except Exception as error:
             self._worker.report(EventKind.FAULT, detail=f"tenant failed ({describe(error)}); the request was passed on")
             return None
 
-    async def _serve(self, dialect: Dialect, tenant: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve(self, dialect: Dialect, tenant: Tenant, scope: Scope, receive: Receive, send: Send) -> None:
         worker = self._worker
-        context = RequestContext(worker, tenant)
+        context = RequestContext(worker, tenant.digest, tenant.name)
         if scope["type"] == "websocket" or is_someones_items(scope["path"]) or is_signed_by_client(scope):
             await pass_on(self.app, context, scope, receive, _with_counts(send, context))
             return

@@ -11,7 +11,8 @@ from msgspec import Meta
 from .dialects.chat import STANDARD_MESSAGE_KEYS
 from .edges.callers import TenantOf
 from .events import Listener
-from .gateway.tools import Tool
+from .gateway.run import ChooseTools
+from .gateway.tools import Tool, by_name
 from .stores import Store
 
 _MIB = 1024 * 1024
@@ -52,7 +53,7 @@ class Options:
     on_event: Listener | None = None
     max_body_bytes: int = 128 * _MIB
     cache_bytes: int = 64 * _MIB
-    tools: Iterable[Tool] = ()
+    tools: Iterable[Tool] | ChooseTools = ()
     max_rounds: int = 10
     max_parallel_tools: int = 5
     tool_timeout: float = 60
@@ -71,10 +72,8 @@ class Options:
             is_plain = callable(function) and not iscoroutinefunction(function)
             _require(function is None or is_plain, f"{name} must be a function, and not an async one")
 
-        tools = self.tools = _listed(self.tools)
-        are_tools = isinstance(tools, list) and all(isinstance(tool, Tool) for tool in tools)
-        _require(are_tools, "tools must be a list of Tool objects")
-        _require(len({tool.name for tool in tools}) == len(tools), "tools must have different names")
+        _require(not iscoroutinefunction(self.tools), "tools must be a list, or a function that is not async")
+        tools = self.tools = self.tools if callable(self.tools) else list(by_name(self.tools).values())
         _require(not (tools and self.observe), "observe changes nothing, so it cannot be used with tools")
 
 

@@ -1,5 +1,7 @@
 """A real MCP server, over stdio when run as a script."""
 
+import itertools
+
 from mcp import MCPError, types
 from mcp.server import Server
 from mcp.server.mcpserver import MCPServer
@@ -17,6 +19,15 @@ def divide(a: int, name: int) -> float:
 def factors(a: int) -> list[int]:
     """The numbers that divide a."""
     return [each for each in range(1, a + 1) if a % each == 0]
+
+
+calls = itertools.count(1)
+
+
+@server.tool()
+def count() -> str:
+    """How many times this process has been asked."""
+    return f"call {next(calls)}"
 
 
 def scripted(tools, reply=None):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qs
 
 from msgspec import msgpack
@@ -21,14 +21,21 @@ _PERSONAL_WORDS = (b"auth", b"token", b"user")
 _USER_ATTRIBUTES = ("identity", "id", "pk", "username", "email", "display_name")
 
 
-def name_tenant(scope: Scope, tenant_of: TenantOf | None) -> bytes:
+class Tenant(NamedTuple):
+    digest: bytes
+    name: str = ""
+    """Only if the operator's function gave one: a credential is no name to hand on."""
+
+
+def name_tenant(scope: Scope, tenant_of: TenantOf | None) -> Tenant:
     name = tenant_of(scope) if tenant_of else None
     if name is None:
-        return _tenant_digest(filter(None, map(_bare, _credentials(scope))))
+        return Tenant(_tenant_digest(filter(None, map(_bare, _credentials(scope)))))
     if not isinstance(name, str | bytes | int):
         raise TypeError("tenant must return str, bytes, int or None")
+    spelled = name if isinstance(name, bytes) else str(name).encode()
     # The line break keeps a name apart from any credential that a caller could send in a header.
-    return _tenant_digest([b"\n", name if isinstance(name, bytes) else str(name).encode()])
+    return Tenant(_tenant_digest([b"\n", spelled]), spelled.decode(errors="replace"))
 
 
 def _tenant_digest(names: Iterable[bytes]) -> bytes:

@@ -54,8 +54,8 @@ class ClientEdit(NamedTuple):
 
 
 class RequestContext:
-    def __init__(self, worker: Worker, tenant: bytes) -> None:
-        self.worker, self.tenant = worker, tenant
+    def __init__(self, worker: Worker, tenant: bytes, tenant_name: str = "") -> None:
+        self.worker, self.tenant, self.tenant_name = worker, tenant, tenant_name
         self.records = Records(worker.repository, tenant)
         self.counts: Counter[EventKind] = Counter()
         self.claim = Claim()

@@ -14,7 +14,7 @@ from .tools import Outcome, Tool, ToolError
 
 _CUT = "\n[The result was cut here: it is too long.]"
 _MAX_CALLS = 64
-_NO_USES_LEFT = Outcome("The limit on searches is reached. Answer with what you have.", "max_uses_exceeded")
+_NO_USES_LEFT = Outcome("The limit on uses of this tool is reached. Answer with what you have.", "max_uses_exceeded")
 _TOO_MANY = Outcome(f"The call was not made: at most {_MAX_CALLS} calls run in one turn.", "too_many_requests")
 _NO_ROOM = Outcome("The call was made, but its result is left out: this turn's results are too long.", "unavailable")
 
@@ -35,7 +35,7 @@ class Declared:
 
     tool: Tool
     is_native: bool = False
-    """Declared as the vendor's own search, whose calls and results the client is shown."""
+    """Declared as one of the vendor's own tools, whose calls and results the client is shown."""
     uses_left: float = float("inf")
 
 

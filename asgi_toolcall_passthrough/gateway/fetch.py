@@ -16,6 +16,7 @@ import anyio.to_thread
 import httpx
 
 from .addresses import is_permitted
+from .links import Source
 from .run import current_run
 from .search import Domains
 from .tools import Tool, ToolError
@@ -81,6 +82,9 @@ class WebFetch(Tool):
         narrowed._domains, narrowed.run = [domains, *self._domains], narrowed._fetch
         narrowed._max_characters = min(self._max_characters, max_characters or self._max_characters)
         return narrowed
+
+    def sources(self, result: Any) -> list[Source]:
+        return [Source(result.url, result.title)]
 
     def describe_result(self, result: Any) -> str:
         return describe_page(result)

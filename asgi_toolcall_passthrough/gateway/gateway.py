@@ -14,12 +14,13 @@ from .calls import Limits
 from .hidden_rounds import HiddenRounds
 from .loop import Loop
 from .request import LoopRequest
-from .tools import Tool
+from .run import Caller, ChooseTools, running
+from .tools import Tool, by_name
 
 
 class Gateway:
-    def __init__(self, tools: Iterable[Tool], limits: Limits) -> None:
-        self._tools = {tool.name: tool for tool in tools}
+    def __init__(self, tools: Iterable[Tool] | ChooseTools, limits: Limits) -> None:
+        self._tools = tools if callable(tools) else by_name(tools)
         self._limits = limits
 
     async def serve(
@@ -38,7 +39,8 @@ class Gateway:
             if history and (api := LOOP_APIS.get(dialect.name)):
                 caller = name_caller(scope, history.document.view.end_user, context.tenant)
                 request = LoopRequest(history, api, HiddenRounds(context, history, api, caller))
-                await request.prepare(self._tools)
+                tools = self._tools
+                await request.prepare(by_name(tools(_caller(context, scope))) if callable(tools) else tools)
                 first = request.first_body
         except Refusal as refusal:
             await send_json(send, 400, dialect.error(400, str(refusal)))
@@ -83,4 +85,10 @@ class Gateway:
             share_routing(own, scope)
             scope["state"].update(own["state"])
 
-        await Loop(context, request, self._limits, call_app, send).run(receive)
+        loop = Loop(context, request, self._limits, call_app, send)
+        async with running(_caller(context, scope), loop.known_urls):
+            await loop.run(receive)
+
+
+def _caller(context: RequestContext, scope: Scope) -> Caller:
+    return Caller(context.tenant_name or context.tenant[:8].hex(), context.records.model, scope)

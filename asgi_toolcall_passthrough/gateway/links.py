@@ -1,9 +1,14 @@
 """The URLs in a conversation: which may be fetched, and which an answer cites."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 from urllib.parse import unquote
+
+from ..dialects.base import Dialect, Role
+from ..dialects.field_values import strings
+from ..wire.values import UNREADABLE
 
 _URL = re.compile(r"https?://[^\s<>\"`\\]{1,2048}", re.IGNORECASE)
 _MAY_END_A_URL = re.compile(r"[)\]',]|[^\x00-\x7f\w]")
@@ -62,3 +67,15 @@ def citations(text: str, sources: Mapping[str, Source]) -> list[dict[str, object
         for link in _LINK.finditer(text)
         if (source := sources.get(canonical(link[1])))
     ]
+
+
+def urls_known_from(dialect: Dialect, entries: Iterable[Any]) -> KnownUrls:
+    known = KnownUrls()
+    for entry in entries:
+        with suppress(*UNREADABLE):  # judging a malformed entry is the vendor's job
+            role, content = dialect.read_entry(entry)
+            if role is Role.ASSISTANT:
+                known.add_models("\n".join(text for _, text in strings(content)))
+            elif role is not Role.SYSTEM:
+                (known.add_trusted if role is Role.USER else known.add_result)(b"\n".join(content).decode())
+    return known

@@ -11,6 +11,7 @@ from ..edges.context import RequestContext
 from ..events import EventKind
 from ..wire.values import Object
 from .calls import Limits, ToolCall, run_calls
+from .links import KnownUrls, canonical, urls_known_from
 from .request import LoopRequest
 from .round import Round
 from .tools import Outcome
@@ -39,6 +40,9 @@ class Loop:
         self._is_streaming = self._is_finished = self._is_closed = self._must_resend = False
         self._was_quiet = self._client_left = self._ran_tools = False
         self._error: Exception | None = None
+        self._found_texts: list[str] = []
+        """What this loop's searches and fetches have returned."""
+        self._known_urls: KnownUrls | None = None
 
     async def run(self, receive: Receive) -> None:
         async with anyio.create_task_group() as tasks:
@@ -168,6 +172,7 @@ class Loop:
         await self._forward(b"".join([composer.search_begins(calls[at]) for at in searches[:1]]) + composer.ping)
         self._ran_tools = True
         outcomes = await run_calls(calls, declared, self._limits, self._context.report)
+        self._note_sources(calls, outcomes)
         await self._show_searches([(calls[at], outcomes[at]) for at in searches])
         results = [api.result(call.id, outcome) for call, outcome in zip(calls, outcomes, strict=True)]
         parts = [api.with_empty_input(part) if self._is_malformed(part) else part for part in parts]
@@ -176,6 +181,20 @@ class Loop:
             await self._finish(this, shown, parts, results)
         else:
             self._request.extend(composer, parts, calls, results)
+
+    def _note_sources(self, calls: Sequence[ToolCall], outcomes: Sequence[Outcome]) -> None:
+        self._known_urls = None
+        for call, outcome in zip(calls, outcomes, strict=True):
+            if not outcome.error_code and (found := self._request.declared[call.name].tool.sources(outcome.value)):
+                self._composer.sources |= {canonical(source.url): source for source in found}
+                self._found_texts.append(outcome.text)
+
+    def known_urls(self) -> KnownUrls:
+        """Only a fetch asks, so no other loop pays for reading the history."""
+        if self._known_urls is None:
+            self._known_urls = urls_known_from(self._request.dialect, self._request.entries_so_far())
+            self._known_urls.add_trusted("\n".join(self._found_texts))
+        return self._known_urls
 
     def _is_malformed(self, part: Object) -> bool:
         call = self._api.call_of(part)

@@ -85,14 +85,16 @@ class LoopRequest:
             names = api.may_be_ours(declarations, tools)
             specs = elements(declarations) if any(may_be for _, may_be in names) else []
             found = [
-                api.declare(parse(spec), tools) if may_be else None
+                api.declare(parse(spec), tools) if may_be else []
                 for spec, (_, may_be) in zip(specs, names, strict=False)
             ]
         except UNREADABLE:  # no tools, or malformed ones: that is for the vendor to judge
             return
         if not any(found):
             return
-        ours = [each for each in found if each and each.spec]
+        taken = {name for name, _ in names if isinstance(name, str)}
+        found = [[each for each in group if not (each.is_optional and each.name in taken)] for group in found]
+        ours = [each for group in found for each in group if each.spec]
         self.declared = {each.name: each.terms for each in ours}
         clients_names = [name for (name, _), each in zip(names, found, strict=True) if not each]
         self._closes_tools = not clients_names
@@ -101,9 +103,10 @@ class LoopRequest:
         if ours:
             api.check(self._loop_settings(), self.declared)
         pairs = list(zip(specs, found, strict=True))
-        if any(each and each.spec != parse(spec) for spec, each in pairs):
-            self._edits[api.tools_key] = [each.spec if each else spec for spec, each in pairs if not each or each.spec]
-        self._choose([each for each in found if each])
+        if any(group and [each.spec for each in group] != [parse(spec)] for spec, group in pairs):
+            sent = [[each.spec for each in group if each.spec] if group else [spec] for spec, group in pairs]
+            self._edits[api.tools_key] = [spec for group in sent for spec in group]
+        self._choose([each for group in found for each in group])
         if not (ours or clients_names):
             self._edits |= dict.fromkeys((api.tools_key, api.choice_key, "parallel_tool_calls"), REMOVE)
 
@@ -127,6 +130,10 @@ class LoopRequest:
         if isinstance(document.view.entries, str):
             return self._edits.get(self.dialect.history_key) or [self.api.user_entry(document.view.entries)]
         return list(self._edits.get(self.dialect.history_key, document.entries))
+
+    def entries_so_far(self) -> list[Any]:
+        """The whole conversation, as the model has it."""
+        return [parse(entry) if isinstance(entry, Raw) else entry for entry in self._entries()] + self.hidden
 
     def _prepend(self, results: Sequence[Object], order: Sequence[str]) -> None:
         if results:

@@ -1,6 +1,6 @@
 """What a tool can know and keep while one request's loop runs."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from .links import KnownUrls
+from .tools import Tool
 
 _CLOSING_SECONDS = 5
 Opener = Callable[[], AbstractAsyncContextManager[Any]]
@@ -23,6 +24,9 @@ class Caller:
     """What the `tenant` function returned. Without one, a digest of the credential."""
     model: str
     scope: Mapping[str, Any] = field(repr=False)  # it holds the credential
+
+
+ChooseTools = Callable[[Caller], Iterable[Tool]]
 
 
 class Run:

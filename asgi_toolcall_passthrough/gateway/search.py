@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from .links import Source
 from .tools import Tool, ToolError
 
 _SCHEMA = {
@@ -98,7 +99,12 @@ class WebSearch(Tool):
             raise ValueError("max_results must be from 1 to 20")
         self._backend, self._max_results = backend, max_results
         self._domains = [Domains.of(allowed_domains, blocked_domains)]
-        super().__init__(name, "Search the web. Returns titles, URLs and excerpts.", _SCHEMA, self._search)
+        super().__init__(
+            name,
+            "Search the web. Returns titles, URLs and excerpts. Cite one as a Markdown link.",
+            _SCHEMA,
+            self._search,
+        )
 
     def within(self, domains: Domains) -> "WebSearch":
         narrowed = copy(self)
@@ -120,6 +126,9 @@ class WebSearch(Tool):
         count = 20 if domains.allowed or domains.blocked else self._max_results
         hits = await self._backend.search(query, count, domains)
         return [hit for hit in hits if all(each.permits(hit.url) for each in self._domains)]
+
+    def sources(self, result: Any) -> list[Source]:
+        return [Source(hit.url, hit.title) for hit in result]
 
     def describe_result(self, result: Any) -> str:
         return describe_hits(result)

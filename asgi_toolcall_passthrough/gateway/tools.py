@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ import msgspec
 from anyio.lowlevel import RunVar
 
 from ..wire.values import Object
+from .links import Source
 
 NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 _OTHER_SOURCES_OF_KEYS = ("$ref", "additionalProperties", "allOf", "anyOf", "oneOf", "patternProperties")
@@ -76,6 +77,10 @@ class Tool:
         result = await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=self._own_threads())
         return await result if inspect.isawaitable(result) else result
 
+    def sources(self, result: Any) -> list[Source]:
+        """The web pages that a result stands for, which an answer can cite."""
+        return []
+
     def describe_result(self, result: Any) -> str:
         return result if isinstance(result, str) else msgspec.json.encode(result, enc_hook=_as_json).decode()
 
@@ -101,6 +106,16 @@ class Tool:
         except LookupError:
             self._threads.set(anyio.CapacityLimiter(_THREADS_PER_TOOL))
             return self._threads.get()
+
+
+def by_name(tools: Any) -> dict[str, Tool]:
+    listed: list[Any] = list(tools) if isinstance(tools, Iterable) else [None]
+    if not all(isinstance(tool, Tool) for tool in listed):
+        raise ValueError("tools must be a list of Tool objects, or a function that returns one")
+    named = {tool.name: tool for tool in listed}
+    if len(named) < len(listed):
+        raise ValueError("tools must have different names")
+    return named
 
 
 def _as_json(value: Any) -> Any:

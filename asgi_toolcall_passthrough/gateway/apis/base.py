@@ -14,7 +14,7 @@ from ...wire.values import UNREADABLE, Object, decoder, parse, view
 from ..calls import Declared, ToolCall
 from ..tools import Outcome, Tool
 from .composer import Composer
-from .declarations import SEARCH_NAME, Declaration
+from .declarations import FETCH_NAME, SEARCH_NAME, Declaration
 
 _KEPT_CHARACTERS = 1000
 _SHORTENED = "\n[The call was made. The rest of its result was left out here, because the context is full.]"
@@ -46,13 +46,13 @@ class LoopApi(ABC):
     no_tool_choice: ClassVar[Any] = "none"
 
     @abstractmethod
-    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> Declaration | None:
-        """None if this entry of `tools` is not ours."""
+    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> list[Declaration]:
+        """The tools of ours that this entry of `tools` stands for."""
 
     def may_be_ours(self, declarations: Raw, tools: Mapping[str, Tool]) -> list[tuple[Any, bool]]:
         """Each declaration's name, and whether `declare` should see it. Clients declare dozens, with long schemas."""
         names = [((each.function or each).name, each.type) for each in view(declarations, _NAMES)]
-        return [(name, name in tools or SEARCH_NAME in str(kind)) for name, kind in names]
+        return [(name, name in tools or str(kind).startswith((SEARCH_NAME, FETCH_NAME, "mcp"))) for name, kind in names]
 
     def check(self, request: Object, declared: Mapping[str, Declared]) -> None:  # noqa: B027
         """Apply the request's other settings. Raise `Refusal` for one that a loop cannot honour."""

@@ -11,6 +11,7 @@ from ...dialects.turns import content_text
 from ...wire import sse
 from ...wire.values import Object, dump, parse
 from ..calls import Declared, ToolCall
+from ..links import citations
 from ..tools import Outcome, Tool
 from .base import LoopApi
 from .composer import Composer
@@ -125,12 +126,19 @@ class _ChatComposer(Composer):
     def _finish_reason(self) -> Any:
         return (self.stop or "length") if not self.is_whole else "tool_calls" if self.has_client_calls() else "stop"
 
+    def _annotations(self, message: Object) -> list[Object]:
+        cited = citations("".join(content_text(message.get("content"))), self.sources) if self.sources else []
+        return [{"type": "url_citation", "url_citation": each} for each in cited]
+
     def last_frames(self, shown: list[Object]) -> bytes:
         if self.is_untouched:
             return sse.frame(sse.DONE)
         closing = next((event for event in self._tail if event["choices"]), None) or self._last_event
         choice = (closing.get("choices") or [{"index": 0}])[0] | {"delta": {}, "finish_reason": self._finish_reason()}
         events = [closing | {"id": self._id, "choices": [choice]}]
+        if cited := self._annotations(self.api.entries_of(shown)[0]):
+            opening = {"index": choice.get("index", 0), "delta": {"annotations": cited}, "finish_reason": None}
+            events.insert(0, events[0] | {"choices": [opening]})
         events += [event for event in self._tail if not event["choices"]]
         if usage := self.total_usage():
             events = [event | {"usage": None} if event.get("usage") else event for event in events]
@@ -141,6 +149,8 @@ class _ChatComposer(Composer):
         (message,) = self.api.entries_of(shown)
         if message.get("content") is None and "tool_calls" not in message:
             message["content"] = ""
+        if cited := self._annotations(message):
+            message["annotations"] = [*(message.get("annotations") or ()), *cited]
         choice = self._reply["choices"][0] | {"message": message, "finish_reason": self._finish_reason()}
         return self._reply | {"choices": [choice]} | ({"usage": usage} if (usage := self.total_usage()) else {})
 
@@ -154,9 +164,9 @@ class ChatLoopApi(LoopApi):
     composer = _ChatComposer
     setting_keys = ("n",)
 
-    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> Declaration | None:
+    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> list[Declaration]:
         found = declared_function(spec.get("function") or {}, tools, "parameters")
-        return found and found._replace(spec=spec | {"function": found.spec})
+        return [each._replace(spec=spec | {"function": each.spec}) for each in found]
 
     def check(self, request: Object, declared: Mapping[str, Declared]) -> None:
         if request.get("n") not in (None, 1):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...wire.values import Object
 from ..calls import Declared, ToolCall
+from ..links import Source
 from ..tools import Outcome
 from .usage import joined_usage
 
@@ -27,6 +28,8 @@ class Composer(ABC):
         self.earlier: list[Object] = []
         """The parts of earlier rounds that the client is shown, and the native searches."""
         self.shows_searches = False
+        self.sources: dict[str, Source] = {}
+        """The pages that this loop has found, by canonical URL."""
         self._parts_sent = 0
         self._earlier_usage: list[Object] = []
         self.usage: Object = {}
@@ -101,7 +104,7 @@ class Composer(ABC):
     def take_document(self, reply: Object) -> None: ...
 
     def search_begins(self, call: ToolCall) -> bytes:
-        """Add a native search to `earlier`, and return its frames."""
+        """Add a call of a native tool to `earlier`, and return its frames."""
         raise NotImplementedError
 
     def search_ends(self, outcome: Outcome) -> bytes:

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ...wire.values import Object, dump
 from ..calls import Declared
-from ..search import Domains, WebSearch
+from ..search import Domains
 from ..tools import Tool
 
-SEARCH_NAME = "web_search"
+T = TypeVar("T")
+SEARCH_NAME, FETCH_NAME = "web_search", "web_fetch"
 _HIDES_PROPERTIES = frozenset({"$ref", "allOf", "anyOf", "oneOf", "patternProperties"})
 
 
@@ -19,18 +20,20 @@ class Declaration(NamedTuple):
     terms: Declared
     spec: Object | None
     """The entry of `tools` to send. None if the client has switched the tool off."""
+    is_optional: bool = False
+    """The client did not name it, so it gives way to another tool of that name."""
 
 
 class Refusal(Exception):
     """The request asks for something that the loop cannot do. The client gets a 400 with this message."""
 
 
-def declared_function(spec: Object, tools: Mapping[str, Tool], schema_key: str) -> Declaration | None:
-    """None for a function of the client's. A name alone does not tell: many agents have their own `read_file`."""
+def declared_function(spec: Object, tools: Mapping[str, Tool], schema_key: str) -> list[Declaration]:
+    """Empty for a function of the client's. A name alone does not tell: many agents have their own `read_file`."""
     tool = tools.get(spec.get("name") or "")
     if tool is None or not _means(tool, spec.get("description"), spec.get(schema_key)):
-        return None
-    return Declaration(tool.name, Declared(tool), function_for(spec, tool, schema_key))
+        return []
+    return [Declaration(tool.name, Declared(tool), function_for(spec, tool, schema_key))]
 
 
 def _means(tool: Tool, description: Any, schema: Any) -> bool:
@@ -53,8 +56,8 @@ def function_for(spec: Object, tool: Tool, schema_key: str) -> Object:
     return spec | {"description": description, schema_key: schema if has_schema else tool.input_schema}
 
 
-def search_tool(tools: Mapping[str, Tool]) -> WebSearch | None:
-    return next((tool for tool in tools.values() if isinstance(tool, WebSearch)), None)
+def tool_of_type(tools: Mapping[str, Tool], kind: type[T]) -> T | None:
+    return next((tool for tool in tools.values() if isinstance(tool, kind)), None)
 
 
 def request_domains(allowed: Any, blocked: Any) -> Domains:

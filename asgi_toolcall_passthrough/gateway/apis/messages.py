@@ -1,27 +1,20 @@
 """The loop's wire shapes for Anthropic Messages."""
 
-import base64
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from ...dialects.messages import EVENT, MessagesAssembler, StreamEvent, blocks_of
 from ...wire import sse
-from ...wire.values import UNREADABLE, Object, dump, parse, splice, view
+from ...wire.values import Object, dump, parse, splice, view
 from ..calls import Declared, ToolCall
-from ..search import Hit, describe_hits
 from ..tools import Outcome, Tool
 from .base import LoopApi, stated_error
 from .composer import Composer, renumbered
 from .declarations import (
-    SEARCH_NAME,
     Declaration,
-    Refusal,
     declared_function,
-    function_for,
-    request_domains,
-    search_tool,
 )
+from .messages_tools import declared_native, echoed_outcome, native_name, shown_content
 
 _FALLBACK = "fallback"
 
@@ -36,7 +29,7 @@ class _MessagesComposer(Composer):
 
     def __init__(self, api: LoopApi, declared: Mapping[str, Declared]) -> None:
         super().__init__(api, declared)
-        self._searches = 0
+        self._uses = {"web_search_requests": 0, "web_fetch_requests": 0}
         self._container: Object = {}
         self._shown_id = self._last_id = ""
 
@@ -128,11 +121,10 @@ class _MessagesComposer(Composer):
         return self._show(block | {"input": arguments}, block, delta)
 
     def search_ends(self, outcome: Outcome) -> bytes:
-        content: Any = {"type": "web_search_tool_result_error", "error_code": outcome.error_code}
-        if not outcome.error_code:
-            self._searches += 1
-            content = [_shown_hit(hit) for hit in outcome.value]
-        block = {"type": "web_search_tool_result", "tool_use_id": self.earlier[-1]["id"], "content": content}
+        call = self.earlier[-1]
+        name = native_name(self.declared[call["name"]].tool)
+        self._uses[f"{name}_requests"] += not outcome.error_code
+        block = {"type": f"{name}_tool_result", "tool_use_id": call["id"], "content": shown_content(name, outcome)}
         return self._show(block, block)
 
     def _ending(self) -> tuple[Object, Object]:
@@ -140,8 +132,8 @@ class _MessagesComposer(Composer):
         if stop in ("tool_use", "end_turn"):
             stop = "tool_use" if self.has_client_calls() else "end_turn"
         if self.shows_searches:
-            counts = {"web_search_requests": 0, "web_fetch_requests": 0} | (usage.get("server_tool_use") or {})
-            usage["server_tool_use"] = counts | {"web_search_requests": counts["web_search_requests"] + self._searches}
+            counts = usage.get("server_tool_use") or {}
+            usage["server_tool_use"] = counts | {key: n + (counts.get(key) or 0) for key, n in self._uses.items()}
         return {"stop_reason": stop} | ({"container": self._container} if self._container else {}), usage
 
     def last_frames(self, shown: list[Object]) -> bytes:
@@ -159,26 +151,6 @@ class _MessagesComposer(Composer):
         return sse.frame(dump(error), "error")
 
 
-def _shown_hit(hit: Hit) -> Object:
-    # Not secret, only opaque: with it a later turn can be translated back even when its record is gone.
-    content = base64.b64encode(dump(hit.snippet)).decode()
-    return {
-        "type": "web_search_result",
-        "title": hit.title,
-        "url": hit.url,
-        "page_age": hit.age,
-        "encrypted_content": content,
-    }
-
-
-def _echoed_hit(result: Object) -> Hit:
-    try:
-        snippet = str(parse(base64.b64decode(result["encrypted_content"])))
-    except UNREADABLE:
-        snippet = ""
-    return Hit(result.get("title") or "", result.get("url") or "", snippet, result.get("page_age"))
-
-
 class MessagesLoopApi(LoopApi):
     composer = _MessagesComposer
     search_mark = "srvtoolu_gateway_"
@@ -186,23 +158,9 @@ class MessagesLoopApi(LoopApi):
     setting_keys = ("container", "thread")
     no_tool_choice: ClassVar = {"type": "none"}
 
-    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> Declaration | None:
-        kind, name = spec.get("type") or "custom", spec.get("name") or SEARCH_NAME
-        if kind == "custom":
-            return declared_function(spec, tools, "input_schema")
-        if not re.fullmatch(r"web_search_\d{8}", kind) or not (search := search_tool(tools)):
-            return None
-        if "direct" not in (spec.get("allowed_callers") or ["direct"]):
-            raise Refusal('This gateway runs web search only directly: add "direct" to allowed_callers.')
-        uses = spec.get("max_uses")
-        if uses is not None and (type(uses) is not int or uses < 0):
-            raise Refusal("max_uses must be a whole number.")
-        if spec.get("allowed_domains") and spec.get("blocked_domains"):
-            raise Refusal("Give allowed_domains or blocked_domains, not both.")
-        tool = search.within(request_domains(spec.get("allowed_domains"), spec.get("blocked_domains")))
-        function = {"name": name} | {key: spec[key] for key in ("cache_control",) if key in spec}
-        declared = Declared(tool, is_native=True, uses_left=float("inf") if uses is None else uses)
-        return Declaration(name, declared, function_for(function, tool, "input_schema"))
+    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> list[Declaration]:
+        is_function = spec.get("type") in (None, "", "custom")
+        return declared_function(spec, tools, "input_schema") if is_function else declared_native(spec, tools)
 
     def forced_name(self, choice: Any) -> str | None:
         kind = choice.get("type") if isinstance(choice, dict) else None
@@ -274,6 +232,4 @@ class MessagesLoopApi(LoopApi):
         call_id = "toolu_" + shown_id.removeprefix(self.search_mark)
         if part["type"] == "server_tool_use":
             return {"type": "tool_use", "id": call_id, "name": part["name"], "input": part["input"]}, None
-        if isinstance(content := part["content"], list):
-            return None, self.result(call_id, Outcome(describe_hits(map(_echoed_hit, content))))
-        return None, self.result(call_id, Outcome(f"The search failed: {content.get('error_code')}.", "unavailable"))
+        return None, self.result(call_id, echoed_outcome(part["content"]))

@@ -18,12 +18,19 @@ from .declarations import (
     Declaration,
     Refusal,
     declared_function,
-    function_for,
-    request_domains,
-    search_tool,
+)
+from .responses_tools import (
+    IS_SEARCH,
+    annotated,
+    annotations,
+    begun_item,
+    declared_native,
+    echoed_call,
+    ended_item,
+    served_as,
 )
 
-_NATIVE = re.compile(r"web_search(?:_preview)?(?:_\d{4}_\d\d_\d\d)?").fullmatch
+_TEXT_ENDINGS = ("response.output_text.done", "response.content_part.done", "response.output_item.done")
 _UNANSWERED = re.compile(r"No tool output found for (?:function|tool) call ([\w:.-]*\w)")
 
 
@@ -99,6 +106,8 @@ class _ResponsesComposer(Composer):
         if self.is_untouched:
             self._events_sent = max(self._events_sent, event.sequence_number or 0) + 1
             return frame
+        if self.sources and event.type in _TEXT_ENDINGS:
+            return self._with_citations(parse(payload) | {"output_index": shown_as})
         if event.item:  # it may hold the same keys deeper down
             return self._event(parse(payload) | {"output_index": shown_as})
         self._events_sent += 1
@@ -133,22 +142,28 @@ class _ResponsesComposer(Composer):
         return self._event({"type": f"response.{kind}", "output_index": self._parts_sent - 1, **subject})
 
     def search_begins(self, call: ToolCall) -> bytes:
-        arguments = call.parsed()
-        query = str(arguments.get("query", "")).encode(errors="replace").decode() if isinstance(arguments, dict) else ""
-        item = {"type": "web_search_call", "id": self.api.new_search_id(), "status": "in_progress"}
-        self.earlier.append(item | {"action": {"type": "search", "query": query}})
+        self.earlier.append(item := begun_item(self.api.new_search_id(), call, self.declared[call.name].tool))
         self._next_index()
-        return b"".join(
-            map(self._search_event, ("output_item.added", "web_search_call.in_progress", "web_search_call.searching"))
-        )
+        stages = ["in_progress", "searching"] if item["type"] == "web_search_call" else ["in_progress"]
+        return b"".join(map(self._search_event, ["output_item.added", *(f"{item['type']}.{each}" for each in stages)]))
 
     def search_ends(self, outcome: Outcome) -> bytes:
-        item = self.earlier[-1]
-        item["status"] = "failed" if outcome.error_code else "completed"
-        item["action"]["sources"] = [{"type": "url", "url": hit.url} for hit in outcome.value or ()]
-        return b"".join(
-            map(self._search_event, ("web_search_call.completed", "output_item.done")[bool(outcome.error_code) :])
-        )
+        item = self.earlier[-1] = ended_item(self.earlier[-1], outcome)
+        has_event = item["type"] == "mcp_call" or not outcome.error_code  # a search has none for a failure
+        kinds = [f"{item['type']}.{item['status']}"] if has_event else []
+        return b"".join(map(self._search_event, [*kinds, "output_item.done"]))
+
+    def _with_citations(self, event: Object) -> bytes:
+        """For an event that ends a text, its part or its item. The text has gone out by then, so none of it waits."""
+        if event["type"] != "response.output_text.done":
+            key = "item" if "item" in event else "part"
+            return self._event(event | {key: annotated(event[key], self.sources)})
+        place = {key: event.get(key) for key in ("item_id", "output_index", "content_index")}
+        added = [
+            {"type": "response.output_text.annotation.added", **place, "annotation_index": at, "annotation": each}
+            for at, each in enumerate(annotations(event.get("text"), self.sources))
+        ]
+        return b"".join(map(self._event, [*added, event]))
 
     def last_frames(self, shown: list[Object]) -> bytes:
         if self.is_untouched:
@@ -159,7 +174,8 @@ class _ResponsesComposer(Composer):
     def document(self, shown: list[Object]) -> Object:
         # The last round may have had another choice, and a stream has announced the first round's id.
         first = {key: self._first[key] for key in ("id", "tool_choice") if key in self._first}
-        return self._reply | first | {"output": shown, "usage": self.total_usage() or None}
+        output = [annotated(item, self.sources) for item in shown] if self.sources else shown
+        return self._reply | first | {"output": output, "usage": self.total_usage() or None}
 
     def total_usage(self) -> Object:
         """Codex compacts its history by `input_tokens`, so those are the last round's."""
@@ -187,17 +203,9 @@ class ResponsesLoopApi(LoopApi):
     continuation_key = "previous_response_id"
     result_key = "output"
 
-    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> Declaration | None:
-        if spec.get("type") == "function":
-            return declared_function(spec, tools, "parameters")
-        if not _NATIVE(spec.get("type") or "") or not (search := search_tool(tools)):
-            return None
-        if spec.get("external_web_access") is False:
-            return Declaration(SEARCH_NAME, Declared(search), None)
-        filters = spec.get("filters") or {}
-        tool = search.within(request_domains(filters.get("allowed_domains"), filters.get("blocked_domains")))
-        function = function_for({"type": "function", "name": SEARCH_NAME, "strict": False}, tool, "parameters")
-        return Declaration(SEARCH_NAME, Declared(tool, is_native=True), function)
+    def declare(self, spec: Object, tools: Mapping[str, Tool]) -> list[Declaration]:
+        is_function = spec.get("type") == "function"
+        return declared_function(spec, tools, "parameters") if is_function else declared_native(spec, tools)
 
     def check(self, request: Object, declared: Mapping[str, Declared]) -> None:
         if request.get("background"):
@@ -212,11 +220,13 @@ class ResponsesLoopApi(LoopApi):
         return "" if choice.get("mode") == "required" else choice.get("name")
 
     def model_choice(self, choice: Any, declared: Mapping[str, Declared]) -> Any:
+        if isinstance(choice, dict) and choice.get("type") == "mcp" and (served := served_as(choice, declared)):
+            return {"type": "function", "name": served[0]} if choice.get("name") else "required"
         if not isinstance(choice, dict) or SEARCH_NAME not in declared:
             return choice
         if choice.get("type") == "allowed_tools":
             return choice | {"tools": [self.model_choice(each, declared) for each in choice["tools"]]}
-        return {"type": "function", "name": SEARCH_NAME} if _NATIVE(choice.get("type") or "") else choice
+        return {"type": "function", "name": SEARCH_NAME} if IS_SEARCH(choice.get("type") or "") else choice
 
     def relaxed(self, choice: Any) -> Any:
         return choice | {"mode": "auto"} if isinstance(choice, dict) and "mode" in choice else "auto"
@@ -256,13 +266,11 @@ class ResponsesLoopApi(LoopApi):
         return entry.get("call_id") if str(entry.get("type")).endswith("_output") else None
 
     def unshow(self, part: Object) -> tuple[Object | None, Object | None] | None:
-        if not str(part.get("id")).startswith(self.search_mark):
+        _, mark, random = str(part.get("id")).partition(self.search_mark)
+        if not mark:
             return None
-        call_id, action = "call_" + part["id"].removeprefix(self.search_mark), part.get("action") or {}
-        urls = [source["url"] for source in action.get("sources") or ()]
-        outcome = Outcome("\n".join(["The text of these results is no longer available.", *urls]))
-        (call,) = self.entries_for_calls([ToolCall(call_id, SEARCH_NAME, {"query": action.get("query") or ""})])
-        return call, self.result(call_id, outcome)
+        call, outcome = echoed_call(f"call_{random}", part)
+        return self.entries_for_calls([call])[0], self.result(call.id, outcome)
 
     def keeps_history(self, request: Object) -> bool:
         return bool(request.get("conversation"))
