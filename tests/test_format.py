@@ -81,13 +81,13 @@ async def test_format_1_turns_of_every_api_are_restored(tmp_path, case):
     assert await Rig(store=opened(tmp_path, "format_1.sql")).upstream(stripped(expected), path=path) == expected
 
 
-@pytest.mark.parametrize("dump", ["format_1_kinds.sql"])
+@pytest.mark.parametrize("dump", ["format_1_kinds.sql", "format_2_kinds.sql"])
 @pytest.mark.parametrize("name", SCENARIOS)
 async def test_every_kind_of_stored_record_is_used(tmp_path, name, dump):
     await SCENARIOS[name].check(opened(tmp_path, dump))
 
 
-@pytest.mark.parametrize("dump", ["format_1_reread.sql"])
+@pytest.mark.parametrize("dump", ["format_1_reread.sql", "format_2_kinds.sql"])
 @pytest.mark.parametrize("name", REREAD)
 async def test_a_stored_turn_that_is_now_read_in_another_way_is_restored(tmp_path, name, dump):
     await REREAD[name].check(opened(tmp_path, dump))
