@@ -145,7 +145,7 @@ def test_an_sdk_reads_a_search_a_fetch_and_a_cited_answer_and_replays_them(serve
         async def search(self, query, count, domains):
             return [Hit("A result", f"{site.url}/a", "High water.")]
 
-    gateway, link = Gateway(servers[0], kind, streamed), f"[the tables]({site.url}/a)"
+    gateway, link = Gateway(servers[0], kind, streamed), f"[the tables [1]]({site.url}/a)"
     gateway.index, words = Local(), f"Höchststand, say {link}, and not [a blog](https://b.example/)."
     says = Say(calls=[("web_search", {"query": "tides"})]), Say(calls=[("web_fetch", {"url": f"{site.url}/a"})])
     client = gateway.start(*says, Say(words), Say("Bye."), tools=[WebFetch(**LOOPBACK)], declares=DECLARED[kind])
@@ -270,3 +270,49 @@ async def test_an_mcp_call_that_needs_approval_is_refused():
         {"model": "m", "input": "Go.", "tools": [{"type": "mcp", "server_label": "math"}]}, path=RESPONSES
     )
     assert (response.status_code, rig.sent) == (400, []) and "require_approval" in response.text
+
+
+async def test_nothing_of_the_models_own_spelling_goes_out_or_becomes_known(site):
+    url = site.url
+    calls = [("web_fetch", {"url": each}) for each in (f"{url}/%61# {url}/made-up", f"{url}/made-up")]
+    told = await results([WebFetch(**LOOPBACK)], [user(f"{url}/a")], *calls)
+    assert ("made-up" in told[0], "%61" in told[0], [path for path, _ in site.asked]) == (False, False, ["/a"])
+
+
+@pytest.mark.parametrize(
+    ("written", "path"),
+    [
+        ("请看U/a这个页面", "/a"),
+        ("<U/a|docs>", "/a"),
+        ("U/b,U/a", "/a"),
+        ("~~U/a~~", "/a"),
+        ("U/a\x1b[0m", "/a"),
+        ("U/a\\_b?x=1\\u0026y=2&amp;z=3", "/a_b?x=1&y=2&z=3"),
+        ("(U/m?ids=1,2,3,4,5,6,7,8,9,10).", "/m?ids=1,2,3,4,5,6,7,8,9,10"),
+    ],
+)
+async def test_a_url_is_known_in_the_forms_that_people_and_tools_write(site, written, path):
+    history = [user(written.replace("U/", f"{site.url}/"))]
+    (told,) = await results([WebFetch(**LOOPBACK)], history, ("web_fetch", {"url": site.url + path}))
+    assert told.startswith(f"Tides\n{site.url}{path}\n")
+
+
+@pytest.mark.parametrize("html", ["<form><p>High water.</p></form>", "<hr><p>High water.</p><hr>"])
+async def test_a_page_keeps_its_text_inside_a_form_or_after_a_rule(site, html):
+    site.pages["/page"] = HTMLResponse(html)
+    assert "High water." in await fetched(f"{site.url}/page", **LOOPBACK)
+
+
+async def test_a_page_that_is_cut_says_so(site):
+    assert (await fetched(site.url, max_characters=3, **LOOPBACK)).endswith(
+        "# H\n[The page was cut here: it is too long.]"
+    )
+
+
+async def test_a_choice_among_allowed_tools_names_an_mcp_servers_functions():
+    server = {"type": "mcp", "server_label": "math"}
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [server]}
+    request = {"model": "m", "input": "Go.", "tools": [server | {"require_approval": "never"}], "tool_choice": choice}
+    rig = Rig(tools=mcp_tools([sys.executable, mcp_server.__file__], label="math", only=["count"], prefix="m_"))
+    sent = await rig.upstream(request, {"output": []}, path=RESPONSES)
+    assert sent["tool_choice"] == choice | {"tools": [{"type": "function", "name": "m_count"}]}

@@ -14,20 +14,18 @@ from ..tools import Outcome, Tool
 from .base import LoopApi
 from .composer import Composer, renumbered
 from .declarations import (
-    SEARCH_NAME,
     Declaration,
     Refusal,
     declared_function,
 )
 from .responses_tools import (
-    IS_SEARCH,
     annotated,
     annotations,
+    as_functions,
     begun_item,
     declared_native,
     echoed_call,
     ended_item,
-    served_as,
 )
 
 _TEXT_ENDINGS = ("response.output_text.done", "response.content_part.done", "response.output_item.done")
@@ -220,13 +218,12 @@ class ResponsesLoopApi(LoopApi):
         return "" if choice.get("mode") == "required" else choice.get("name")
 
     def model_choice(self, choice: Any, declared: Mapping[str, Declared]) -> Any:
-        if isinstance(choice, dict) and choice.get("type") == "mcp" and (served := served_as(choice, declared)):
-            return {"type": "function", "name": served[0]} if choice.get("name") else "required"
-        if not isinstance(choice, dict) or SEARCH_NAME not in declared:
+        kind = choice.get("type") or "" if isinstance(choice, dict) else ""
+        if kind == "allowed_tools":
+            return choice | {"tools": [entry for each in choice["tools"] for entry in as_functions(each, declared)]}
+        if not kind or (functions := as_functions(choice, declared)) == [choice]:
             return choice
-        if choice.get("type") == "allowed_tools":
-            return choice | {"tools": [self.model_choice(each, declared) for each in choice["tools"]]}
-        return {"type": "function", "name": SEARCH_NAME} if IS_SEARCH(choice.get("type") or "") else choice
+        return functions[0] if kind != "mcp" or len(functions) == 1 else "required"
 
     def relaxed(self, choice: Any) -> Any:
         return choice | {"mode": "auto"} if isinstance(choice, dict) and "mode" in choice else "auto"

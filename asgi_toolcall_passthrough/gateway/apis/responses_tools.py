@@ -53,14 +53,16 @@ def _declared_server(spec: Object, tools: Mapping[str, Tool]) -> list[Declaratio
     return chosen or [Declaration(served[0].name, Declared(served[0]), None)]
 
 
-def served_as(choice: Object, declared: Mapping[str, Declared]) -> list[str]:
-    """The model's names for the tools that a `tool_choice` of type `mcp` means."""
-    served = {name: each.tool for name, each in declared.items() if isinstance(each.tool, ServerTool)}
-    return [
-        name
-        for name, tool in served.items()
-        if tool.label == choice.get("server_label") and choice.get("name") in (None, tool.own_name)
-    ]
+def as_functions(named: Object, declared: Mapping[str, Declared]) -> list[Object]:
+    """A tool that `tool_choice` names, as the model knows it."""
+    names = []
+    if IS_SEARCH(named.get("type") or "") and SEARCH_NAME in declared:
+        names = [SEARCH_NAME]
+    elif named.get("type") == "mcp":
+        served = {name: each.tool for name, each in declared.items() if isinstance(each.tool, ServerTool)}
+        label, own_name = named.get("server_label"), named.get("name")
+        names = [name for name, tool in served.items() if tool.label == label and own_name in (None, tool.own_name)]
+    return [{"type": "function", "name": name} for name in names] or [named]
 
 
 def begun_item(item_id: str, call: ToolCall, tool: Tool) -> Object:
