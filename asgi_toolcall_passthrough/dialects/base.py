@@ -13,15 +13,13 @@ from ..wire.document import Document
 from ..wire.framing import Framing
 from ..wire.json_objects import JsonObjects
 from ..wire.sse import EventStream
-from ..wire.values import BOM, Json, Object, Path, parse, splice_at
+from ..wire.values import BOM, Json, Object, Path, members, parse, splice_at
 from .assembler import Assembler
 from .refusals import Need, Wording
 from .turns import Field, Turn
 
 if TYPE_CHECKING:
     from .reader import ClientEditor, VendorReplies
-
-_MEMBERS = msgspec.json.Decoder(dict[str, Raw])
 
 
 class Role(Enum):
@@ -121,7 +119,7 @@ class Dialect(ABC):
         def decode(whole: bytes) -> Any:
             inner: Json = whole
             for key in keys:
-                inner = _MEMBERS.decode(inner)[key]
+                inner = members(inner)[key]
             return self.request_shape.decode(inner)
 
         return Document(body, text, decode, (*keys, self.history_key))

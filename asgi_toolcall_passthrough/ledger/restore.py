@@ -110,7 +110,7 @@ class Restorer:
                 self._withhold(decision, record)
             else:
                 self._carry(decision, position)
-        if record and record.origin != self.origin and self.is_upstream and not self._is_own(record):
+        if record and self.is_upstream and not self._is_own(record):
             decision.other_origin = record.origin
             decision.new_ids = self._ids_for_calls_without(turn, position)
 
@@ -121,15 +121,14 @@ class Restorer:
         decision.before_remedy = decision.fields
         if record and record.reverts and decision.recorded:
             decision = self.reverted(position, decision, record.reverts)
-        for remedy in matcher.about_turn(lookup, Kind.REMEDY):
+        remedies = matcher.about_turn(lookup, Kind.REMEDY)
+        for remedy in remedies:
             # It stands for the very fields that were refused, so it lapses when the real value turns up.
             is_for_here = self._is_own(remedy) or (self.is_upstream and remedy.origin == self.origin.on_any_host())
             if is_for_here and remedy.subject == digest_fields(decision.before_remedy):
                 decision = self._with_remedy(position, decision, remedy)
                 break
-        decision.follows_remedy = bool(record and record.after_remedy) or any(
-            remedy.after_remedy for remedy in matcher.about_turn(lookup, Kind.REMEDY)
-        )
+        decision.follows_remedy = bool(record and record.after_remedy) or any(each.after_remedy for each in remedies)
         decision = self.writer.written(position, decision)
         if decision.keeps and self._has_more_from_edge_1(position):  # in whatever form a translator has put it
             decision.keeps = frozenset()

@@ -6,9 +6,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from ...wire.values import (
-    Object,
-)
+from ...wire.values import Object
 from ..block_order import TEXT, call_kind
 from ..blocks import key_fields
 from ..field_values import one_alphabet
@@ -24,7 +22,7 @@ _KNOWN_KEYS = frozenset({"filedata", "functioncall", IMAGE, "text", THOUGHT, "th
 
 def plain_part(value: Object) -> Object:
     """An object under one spelling of its keys."""
-    return {key.replace("_", "").lower(): member for key, member in value.items() if member is not None}
+    return {plain_key(key): member for key, member in value.items() if member is not None}
 
 
 def plain_key(key: str) -> str:
