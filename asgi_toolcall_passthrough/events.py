@@ -25,6 +25,7 @@ class EventKind(StrEnum):
     UPSTREAM_NOT_SEEN = "upstream_not_seen"
     SKIPPED = "skipped"
     STORE_FAULT = "store_fault"
+    STORE_RECOVERED = "store_recovered"
     FAULT = "fault"
     GATEWAY_ROUND = "gateway_round"
     TOOL_CALL = "tool_call"
@@ -34,6 +35,7 @@ class EventKind(StrEnum):
 _LOG_LEVELS = dict.fromkeys(EventKind, logging.DEBUG) | {
     EventKind.AMBIGUOUS: logging.INFO,
     EventKind.UPSTREAM_NOT_SEEN: logging.INFO,
+    EventKind.STORE_RECOVERED: logging.INFO,
     EventKind.RECOVERED: logging.WARNING,
     EventKind.REVERTED: logging.WARNING,
     EventKind.REFUSED: logging.WARNING,

@@ -80,13 +80,18 @@ class ToolCallPassthroughMiddleware(Options):
             with RequestHandle(None).bind():
                 await self.app(scope, receive, send)
 
+    @property
+    def store_is_failing(self) -> bool:
+        """Whether this process is going without its store right now."""
+        return self._worker.repository.store.is_failing
+
     def close(self) -> None:
         """Let go of the store's connections. Not needed at exit, and a later request opens them again."""
         self._worker.repository.store.close()
 
     def _name_tenant(self, scope: Scope) -> Tenant | None:
         try:
-            return name_tenant(scope, self.tenant)
+            return name_tenant(scope, self.tenant, self.secret)
         except Exception as error:
             self._worker.report(EventKind.FAULT, detail=f"tenant failed ({describe(error)}); the request was passed on")
             return None

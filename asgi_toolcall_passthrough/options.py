@@ -24,6 +24,7 @@ _COUNT = Annotated[int, Meta(gt=0)], "a whole number above 0"
 _AMOUNT = Annotated[float, Meta(gt=0)], "a number above 0"
 # For each option that is plain data: its type, and how an error describes that type.
 _TYPES: dict[str, tuple[Any, str]] = {
+    "secret": (Annotated[str, Meta(min_length=16)] | None, "random text of 16 characters or more"),
     "fields": (list[_Name], "a list of key names"),
     "same_origin": (list[list[_Host]], 'a list of lists of hosts, such as [["eu.example.com", "us.example.com:8443"]]'),
     "recover": _SWITCH,
@@ -45,6 +46,7 @@ class Options:
 
     store: str | Store | None = None
     tenant: TenantOf | None = None
+    secret: str | None = None
     fields: Iterable[str] = ()
     same_origin: Iterable[Iterable[str]] = ()
     recover: bool = True

@@ -27,19 +27,21 @@ class Tenant(NamedTuple):
     """Only if the operator's function gave one: a credential is no name to hand on."""
 
 
-def name_tenant(scope: Scope, tenant_of: TenantOf | None) -> Tenant:
+def name_tenant(scope: Scope, tenant_of: TenantOf | None, secret: str | None) -> Tenant:
     name = tenant_of(scope) if tenant_of else None
     if name is None:
-        return Tenant(_tenant_digest(filter(None, map(_bare, _credentials(scope)))))
+        return Tenant(_tenant_digest(filter(None, map(_bare, _credentials(scope))), secret))
     if not isinstance(name, str | bytes | int):
         raise TypeError("tenant must return str, bytes, int or None")
     spelled = name if isinstance(name, bytes) else str(name).encode()
     # The line break keeps a name apart from any credential that a caller could send in a header.
-    return Tenant(_tenant_digest([b"\n", spelled]), spelled.decode(errors="replace"))
+    return Tenant(_tenant_digest([b"\n", spelled], secret), spelled.decode(errors="replace"))
 
 
-def _tenant_digest(names: Iterable[bytes]) -> bytes:
-    return blake2b(msgpack.encode(sorted(set(names))), digest_size=32, person=b"tenant").digest()
+def _tenant_digest(names: Iterable[bytes], secret: str | None) -> bytes:
+    """Every key of the tenant's records is made with this, so whoever cannot work it out cannot open them."""
+    key = blake2b(secret.encode()).digest() if secret else b""
+    return blake2b(msgpack.encode(sorted(set(names))), digest_size=32, key=key, person=b"tenant").digest()
 
 
 def _credentials(scope: Scope) -> list[bytes]:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import anyio
 import anyio.lowlevel
 
-from ..events import EventKind, describe, logger
+from ..events import EventKind, describe
 from .base import Entry, Store, WouldBlock
 
 T = TypeVar("T")
@@ -150,7 +150,7 @@ class GuardedStore:
         if operation in self._failing:
             self._failing.discard(operation)
             if not self._failing:
-                logger.info("the store answers again")
+                self._report(EventKind.STORE_RECOVERED, detail="the store answers again")
 
     def close(self) -> None:
         if pool := self._pools.pop(os.getpid(), None):

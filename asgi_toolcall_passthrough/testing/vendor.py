@@ -91,7 +91,7 @@ class FakeVendor:
 
     `field` is what Chat Completions replies hold; `[field:NAME]` in a prompt overrides it. With None no reply holds
     a field, and a request with one is refused. With `accepts_dummies`, the stand-ins and the gaps that real vendors
-    take pass.
+    take pass. Without `refuses`, it only notes how each turn came back, and always answers.
     """
 
     def __init__(
@@ -102,12 +102,14 @@ class FakeVendor:
         parallel: int = 1,
         ids: Literal["long", "short", "positional", "empty"] = "long",
         accepts_dummies: bool = False,
+        refuses: bool = True,
         script: Callable[[int, Object], Say] | None = None,
     ) -> None:
         if field is not None and field not in FIELDS:
             raise ValueError(f"field must be None or one of {', '.join(FIELDS)}")
         self.field, self.steps, self.parallel, self.ids = field, steps, parallel, ids
         self.accepts_dummies, self.script = accepts_dummies, script or self._look_up_weather
+        self.refuses = refuses
         self.requests: list[Received] = []
         self._issued: dict[str, list[Any]] = {}
 
@@ -135,7 +137,7 @@ class FakeVendor:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             await _refuse(send, api, received, 400, f"the fake vendor cannot read the request: {error!r}")
             return
-        if refusal := self._refusal(api, received, request, turns):
+        if (refusal := self._refusal(api, received, request, turns)) and self.refuses:
             await _refuse(send, api, received, *refusal)
             return
         turn, model = self._speak(api, received, self.script(len(turns), request)), api.model(path, request)
