@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
+from urllib.parse import quote
 
 logger = logging.getLogger("asgi_toolcall_passthrough")
 
@@ -19,6 +21,7 @@ class EventKind(StrEnum):
     RECOVERED = "recovered"
     REVERTED = "reverted"
     REFUSED = "refused"
+    LOST = "lost"
     AMBIGUOUS = "ambiguous"
     NOT_FOUND = "not_found"
     FORWARDED = "forwarded"
@@ -37,6 +40,7 @@ _LOG_LEVELS = dict.fromkeys(EventKind, logging.DEBUG) | {
     EventKind.UPSTREAM_NOT_SEEN: logging.INFO,
     EventKind.STORE_RECOVERED: logging.INFO,
     EventKind.RECOVERED: logging.WARNING,
+    EventKind.LOST: logging.WARNING,
     EventKind.REVERTED: logging.WARNING,
     EventKind.REFUSED: logging.WARNING,
     EventKind.SKIPPED: logging.WARNING,
@@ -46,6 +50,24 @@ _LOG_LEVELS = dict.fromkeys(EventKind, logging.DEBUG) | {
 }
 # What happens on a route once happens on each of its requests.
 _RECURRING = frozenset({EventKind.SKIPPED, EventKind.UPSTREAM_NOT_SEEN})
+AS_REMEMBERED = "as remembered"
+"""The detail for a remedy that an earlier request has found, and warned of."""
+_LONGEST_NAME = 128
+
+
+class Source(NamedTuple):
+    """The request that an event is about. What is not known is empty."""
+
+    request_id: str = ""
+    tenant: str = ""
+    model: str = ""
+    host: str = ""
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={printable(value)}" for name, value in self._asdict().items() if value)
+
+
+_NO_REQUEST = Source()
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,10 +77,22 @@ class Event:
     """How many turns (or rounds, or tool calls) of one request this stands for."""
     dialect: str = ""
     detail: str = ""
+    request_id: str = ""
+    tenant: str = ""
+    """A short label, from which neither the tenant's name nor its credential can be read."""
+    model: str = ""
+    """As the vendor was asked for it, or until then as the client named it."""
+    host: str = ""
+    """The upstream's, with its port."""
 
     def __str__(self) -> str:
-        dialect = f" [{self.dialect}]" if self.dialect else ""
-        return f"{self.kind}={self.count}{dialect}" + (f": {self.detail}" if self.detail else "")
+        source = str(Source(self.request_id, self.tenant, self.model, self.host))
+        return (
+            f"{self.kind}={self.count}"
+            + (f" [{self.dialect}]" if self.dialect else "")
+            + (f": {self.detail}" if self.detail else "")
+            + (f" ({source})" if source else "")
+        )
 
 
 Listener = Callable[[Event], object]
@@ -71,20 +105,27 @@ class Reporter:
         self._listeners = listeners
         self._logged: set[tuple[str, str]] = set()
 
-    def __call__(self, kind: EventKind, count: int = 1, dialect: str = "", detail: str = "") -> None:
-        level = _LOG_LEVELS[kind]
+    def __call__(
+        self, kind: EventKind, count: int = 1, dialect: str = "", detail: str = "", source: Source = _NO_REQUEST
+    ) -> None:
+        level = logging.DEBUG if detail == AS_REMEMBERED else _LOG_LEVELS[kind]
         if kind in _RECURRING:
             level = logging.DEBUG if (dialect, detail) in self._logged else level
             self._logged.add((dialect, detail))
         if not self._listeners and not logger.isEnabledFor(level):
             return
-        event = Event(kind, count, dialect, detail)
+        event = Event(kind, count, dialect, detail, *source)
         logger.log(level, "%s", event)
         for listener in self._listeners:
             try:
                 listener(event)
             except Exception as error:
                 logger.error("on_event raised %s", describe(error))
+
+
+def printable(text: str) -> str:
+    """A name that a client chose, as one word of a log line."""
+    return quote(text[:_LONGEST_NAME], safe="/:@+=[]", errors="replace")
 
 
 def describe(error: BaseException) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from dataclasses import dataclass
 
-from .asgi import START, App, Message, Receive, Scope, Send, as_asgi3, replay, send_json
+from .asgi import START, App, Headers, Message, Receive, Scope, Send, as_asgi3, replay, send_json
 from .dialects import Dialects
 from .dialects.base import Dialect
 from .dialects.traffic import is_someones_items
@@ -12,6 +12,7 @@ from .edges.callers import Tenant, name_tenant
 from .edges.client import WRAPPED, pass_on, respond
 from .edges.context import RequestContext, Worker
 from .edges.intake import Verdict, take_in
+from .edges.request_ids import request_id
 from .edges.signers import is_signed_by_client
 from .events import EventKind, Reporter, describe
 from .gateway.calls import Limits
@@ -98,39 +99,41 @@ class ToolCallPassthroughMiddleware(Options):
 
     async def _serve(self, dialect: Dialect, tenant: Tenant, scope: Scope, receive: Receive, send: Send) -> None:
         worker = self._worker
-        context = RequestContext(worker, tenant.digest, tenant.name)
+        context = RequestContext(worker, tenant, request_id(scope))
         if scope["type"] == "websocket" or is_someones_items(scope["path"]) or is_signed_by_client(scope):
-            await pass_on(self.app, context, scope, receive, _with_counts(send, context))
+            await pass_on(self.app, context, scope, receive, _with_our_headers(send, context))
             return
         intake = await take_in(scope, receive, worker.max_body_bytes)
         if intake is None:
             return
         if intake.verdict is Verdict.WHOLE:
             serve = self._gateway.serve if self._gateway else respond
-            await serve(self.app, context, dialect, intake.body, scope, receive, _with_counts(send, context))
+            await serve(self.app, context, dialect, intake.body, scope, receive, _with_our_headers(send, context))
         elif intake.verdict is Verdict.TOO_LARGE and not worker.observe:
             limit = f"{worker.max_body_bytes} bytes (max_body_bytes)"
             await send_json(send, 413, dialect.error(413, f"The request body is over this gateway's limit of {limit}."))
         else:
             if intake.verdict is Verdict.TOO_LARGE:
-                worker.report(
+                context.report(
                     EventKind.SKIPPED, 1, dialect.name, "a request is over max_body_bytes, and would get a 413"
                 )
             receive = replay(intake.body, receive, more=intake.has_more)
-            await pass_on(self.app, context, scope, receive, _with_counts(send, context))
+            await pass_on(self.app, context, scope, receive, _with_our_headers(send, context))
 
 
-def _with_counts(send: Send, context: RequestContext) -> Send:
+def _with_our_headers(send: Send, context: RequestContext) -> Send:
     # Not a coroutine itself, which spares every frame of a stream one.
-    def counted(message: Message) -> Awaitable[None]:
-        if message["type"] == START and context.counts:
-            summary = ", ".join(
-                ["observe"] * context.worker.observe + [f"{kind}={n}" for kind, n in context.counts.items()]
-            )
-            message = {
-                **message,
-                "headers": [*message.get("headers", ()), (b"x-toolcall-passthrough", summary.encode())],
-            }
+    def send_with_headers(message: Message) -> Awaitable[None]:
+        if message["type"] == START and (context.client or context.counts):
+            message = {**message, "headers": [*message.get("headers", ()), *_our_headers(context)]}
         return send(message)
 
-    return counted
+    return send_with_headers
+
+
+def _our_headers(context: RequestContext) -> Headers:
+    headers = [(b"x-toolcall-passthrough-request-id", context.source.request_id.encode())]
+    if context.counts:
+        words = ["observe"] * context.worker.observe + [f"{kind}={count}" for kind, count in context.counts.items()]
+        headers.append((b"x-toolcall-passthrough", ", ".join(words).encode()))
+    return headers

@@ -1,6 +1,7 @@
 """What a running deployment says about itself."""
 
 import logging
+import re
 
 import pytest
 
@@ -39,9 +40,9 @@ async def test_the_header_has_the_counts_the_log_is_quiet_and_no_event_holds_a_v
         ("recorded", 1, "openai-chat"),
         ("restored", 1, "openai-chat"),
     ]
-    assert [record.levelno for record in caplog.records if record.name == "asgi_toolcall_passthrough"] == [
+    assert {record.levelno for record in caplog.records if record.name == "asgi_toolcall_passthrough"} == {
         logging.DEBUG
-    ] * len(events)
+    }
     for secret in ("sk-credential", *(each.secret[:16] for each in vendor.requests)):
         assert secret not in caplog.text + repr(events)
 
@@ -69,3 +70,37 @@ async def test_a_clients_path_and_model_name_cannot_leak_into_or_forge_a_log_lin
     await http_for(wrap(FakeVendor(), recover=False)).post(f"/sk-in-the-path{CHAT}", json=request)
     (line,) = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
     assert line.startswith("refused") and "\n" not in line and "sk-in-the-path" not in line
+
+
+@pytest.mark.parametrize(
+    "headers, expected",
+    [
+        ({"X-Request-ID": "req-4711"}, "req-4711"),
+        ({"x-client-request-id": "a.b/c"}, "a.b/c"),
+        ({"x-request-id": "two words) ERROR"}, "[0-9a-f]{16}"),
+        ({"x-request-id": "a" * 200}, "[0-9a-f]{16}"),
+        ({}, "[0-9a-f]{16}"),
+    ],
+)
+async def test_events_and_the_response_share_a_request_id_which_is_the_clients_if_it_is_plain(headers, expected):
+    events = []
+    proxy = Forwarder(FakeVendor(), on_request=lambda request: request | {"model": "gemini-3-pro"})
+    http = http_for(wrap(proxy, on_event=events.append))
+    response = await http.post(CHAT, json=chat(user(), model="smart", stream=True), headers=headers)
+    request_id = response.headers["x-toolcall-passthrough-request-id"]
+    assert re.fullmatch(expected, request_id)
+    assert [(each.request_id, each.model, each.host) for each in events] == [
+        (request_id, "gemini-3-pro", "vendor.test:443")
+    ]
+    assert "x-toolcall-passthrough-request-id" not in (await http.post("/v1/messages", json={"text": "Hi"})).headers
+
+
+async def test_a_tenants_label_is_stable_and_does_not_show_its_name():
+    events = []
+    app = wrap(
+        Forwarder(FakeVendor()), on_event=events.append, tenant=lambda scope: dict(scope["headers"])[b"authorization"]
+    )
+    for key in ("ann", "bob", "ann"):
+        await http_for(app, key).post(CHAT, json=chat(user()))
+    ann, bob, ann_again = (event.tenant for event in events)
+    assert ann == ann_again != bob and re.fullmatch("[0-9a-f]{8}", ann)

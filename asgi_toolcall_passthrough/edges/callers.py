@@ -26,6 +26,11 @@ class Tenant(NamedTuple):
     name: str = ""
     """Only if the operator's function gave one: a credential is no name to hand on."""
 
+    @property
+    def label(self) -> str:
+        """Stands for the tenant where others can read it. The digest itself opens records."""
+        return blake2b(self.digest, digest_size=8, person=b"label").hexdigest()
+
 
 def name_tenant(scope: Scope, tenant_of: TenantOf | None, secret: str | None) -> Tenant:
     name = tenant_of(scope) if tenant_of else None

@@ -10,7 +10,7 @@ from msgspec import DecodeError
 from ..dialects import Dialects, model_in_path
 from ..dialects.base import Dialect
 from ..dialects.reader import ReplyReader
-from ..events import EventKind, Reporter, describe
+from ..events import EventKind, Reporter, Source, describe
 from ..ledger.cache import Cache
 from ..ledger.history import History
 from ..ledger.keys import NewRecord
@@ -20,9 +20,11 @@ from ..ledger.repository import Records, Repository
 from ..wire.codings import UnknownCoding
 from ..wire.framing import TooLarge, Unreadable
 from ..wire.values import UNREADABLE, mask
+from .callers import Tenant
 from .claim import Claim
 from .signers import Signers
 
+_LABEL_LENGTH = 8
 _WHY_UNREAD = {
     TooLarge: "a reply, or one of its frames, is over max_body_bytes; it passed unread",
     UnknownCoding: "a reply has a Content-Encoding that no installed library reads; it passed unread",
@@ -54,9 +56,11 @@ class ClientEdit(NamedTuple):
 
 
 class RequestContext:
-    def __init__(self, worker: Worker, tenant: bytes, tenant_name: str = "") -> None:
-        self.worker, self.tenant, self.tenant_name = worker, tenant, tenant_name
-        self.records = Records(worker.repository, tenant)
+    def __init__(self, worker: Worker, tenant: Tenant, request_id: str) -> None:
+        self.worker, self.tenant = worker, tenant
+        self.source = Source(request_id, tenant.label[:_LABEL_LENGTH])
+        """What its events say of it. Each upstream call sets the model and the host."""
+        self.records = Records(worker.repository, tenant.digest)
         self.counts: Counter[EventKind] = Counter()
         self.claim = Claim()
         self.is_closed = False
@@ -82,14 +86,14 @@ class RequestContext:
 
     def for_round(self, our_thinking: set[int]) -> "RequestContext":
         """For one round of the gateway loop. The rounds share their counts, and what they have read."""
-        context = RequestContext(self.worker, self.tenant)
+        context = RequestContext(self.worker, self.tenant, self.source.request_id)
         context.records, context.counts, context.client = self.records, self.counts, self.client
         context.our_thinking = set(our_thinking)
         return context
 
     def for_late_call(self) -> "RequestContext":
         """For one call by a task that has outlived the request."""
-        context = RequestContext(self.worker, self.tenant)
+        context = RequestContext(self.worker, self.tenant, self.source.request_id)
         context.claim, context.records.model = self.claim, self.records.model
         return context
 
@@ -104,7 +108,11 @@ class RequestContext:
         self.client = self.read(dialect, body)
         if self.client:
             self.records.model = self.client.document.view.model or model_in_path(path)
+            self.set_destination(self.records.model)
         return self.client
+
+    def set_destination(self, model: str, host: str = "") -> None:
+        self.source = Source(self.source.request_id, self.source.tenant, model, host)
 
     def read(self, dialect: Dialect, body: bytes) -> History | None:
         """None if the body is not a model request of this dialect. What edge 1 sent reads as the client's own."""
@@ -113,9 +121,9 @@ class RequestContext:
             return client
         try:
             try:
-                history = read(dialect, dialect.open(body, body), self.tenant)
+                history = read(dialect, dialect.open(body, body), self.tenant.digest)
             except DecodeError:
-                history = read(dialect, dialect.open(body, mask(body)), self.tenant)
+                history = read(dialect, dialect.open(body, mask(body)), self.tenant.digest)
         except UNREADABLE:
             return None
         return history if history.document.view.is_for_a_model else None
@@ -140,9 +148,12 @@ class RequestContext:
     def needs_fallback(self) -> bool:
         return self.missed_a_call or not self.vendor_replies()
 
-    def report(self, kind: EventKind, count: int = 1, dialect: str = "", detail: str = "") -> None:
+    def report(
+        self, kind: EventKind, count: int = 1, dialect: str = "", detail: str = "", source: Source | None = None
+    ) -> None:
+        """`source` is for one of several upstream calls that may be under way."""
         self.counts[kind] += count
-        self.worker.report(kind, count, dialect, detail)
+        self.worker.report(kind, count, dialect, detail, source or self.source)
 
     def report_fault(self, error: Exception, doing: str) -> None:
         self.report(EventKind.FAULT, detail=f"{describe(error)} while {doing}; the traffic was passed on")

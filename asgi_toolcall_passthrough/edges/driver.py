@@ -1,14 +1,16 @@
 """One call to a model, from either side. The ledger decides, and this does the reading, writing and reporting."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 from ..dialects.ids import IdTagger, is_read_by_model
 from ..dialects.turns import Turn
-from ..events import EventKind
+from ..events import EventKind, logger
 from ..ledger.attempts import Attempts
 from ..ledger.client_side import ClientSide
 from ..ledger.decision import Decision
+from ..ledger.explain import evidence_lines
 from ..ledger.history import History, long_ids
 from ..ledger.keys import Key, NewRecord
 from ..ledger.matching import Match, ids_to_file
@@ -16,6 +18,7 @@ from ..ledger.origins import Origin
 from ..ledger.records import Kind, Record
 from ..ledger.restore import GIVE_UP_AFTER, Restorer
 from .context import ClientEdit, RequestContext
+from .losses import Losses, note_reply
 
 _OUTCOMES = frozenset(
     {EventKind.INTACT, EventKind.RESTORED, EventKind.REPLACED, EventKind.WITHHELD, EventKind.AMBIGUOUS}
@@ -46,6 +49,9 @@ class ModelCall:
         self._restorer = Restorer(history, self._client_side(), origin, context.worker.origins, is_upstream=is_upstream)
         self._attempts: Attempts | None = None
         self._ids_to_file: list[tuple[Record, list[Key]]] = []
+        self._source = context.source
+        self._reported_loss: bytes | None = None
+        """None until it is known whether the vendor issues state."""
 
     def _client_side(self) -> ClientSide | None:
         client, edit = self.context.client, self.context.client_edit
@@ -137,18 +143,39 @@ class ModelCall:
 
     def _report(self, attempts: Attempts, *, is_accepted: bool) -> None:
         """A turn counts once, at the edge that is nearest to the vendor."""
-        context, dialect = self.context, self.history.dialect.name
-        store_is_failing = context.worker.repository.store.is_failing
+        context = self.context
         by_edge_1 = context.client_edit.plan.outcomes if self._restorer.may_take_back and context.client_edit else {}
-        for kind, count, detail in attempts.events(is_accepted=is_accepted, store_is_failing=store_is_failing):
+        for kind, count, detail in attempts.events(is_accepted=is_accepted, losses=self._explain_losses):
             if not self._is_upstream and kind in _OUTCOMES and self._is_left_to_edge_2(attempts):
                 continue
             for done in (EventKind.RESTORED, EventKind.REPLACED) if kind is EventKind.INTACT else ():
                 if share := min(count, by_edge_1.get(done, 0)):
-                    context.report(done, share, dialect)
+                    self._report_one(done, share)
                     count -= share
             if count:
-                context.report(kind, count, dialect, detail)
+                self._report_one(kind, count, detail)
+        if logger.isEnabledFor(logging.DEBUG) and (self._is_upstream or not self._is_left_to_edge_2(attempts)):
+            for line in evidence_lines(self.history, attempts.plan.decisions):
+                logger.debug("%s (%s)", line, self._source)
+
+    def _report_one(self, kind: EventKind, count: int, detail: str = "") -> None:
+        self.context.report(kind, count, self.history.dialect.name, detail, self._source)
+
+    def _explain_losses(self) -> str:
+        return Losses(self.context, self._restorer, self._attempts.first_plan).explain() if self._attempts else ""
+
+    def _report_losses(self) -> bytes:
+        """For a vendor that issues state. Returns what the reply's record is to say of it."""
+        attempts = self._attempts
+        if not (attempts and attempts.plan.without_state):
+            return b""
+        losses = Losses(self.context, self._restorer, attempts.plan)
+        if not losses.positions:
+            return b""
+        is_news, mark = losses.take_as_reported()
+        if is_news and not attempts.remedied:  # the remedy's own warning has said it
+            self._report_one(EventKind.LOST, len(losses.positions), losses.explain())
+        return mark
 
     def _is_left_to_edge_2(self, attempts: Attempts) -> bool:
         """A proxy can start its reply before it calls upstream. Then the last turn tells where that call will go."""
@@ -171,7 +198,7 @@ class ModelCall:
             self.context.report_fault(fault, "recovering")
             return False
         detail = f"{self.origin} refused a field too late for us to try again; the client's retry will go without it"
-        self.context.report(EventKind.REFUSED, 1, self.history.dialect.name, detail)
+        self._report_one(EventKind.REFUSED, 1, detail)
         return True
 
     async def note_crash(self) -> None:
@@ -209,6 +236,7 @@ class ModelCall:
         context = self.context
         for turn in turns:
             context.claim.issued_ids.update(long_ids(turn))
+            note_reply(context, self.history.prefix, turn)
         with_fields = [
             turn for turn in turns if turn.fields or any(is_read_by_model(call.id, call.name) for call in turn.calls)
         ]
@@ -218,14 +246,16 @@ class ModelCall:
             turns = with_fields
         if not turns:
             return
+        if self._reported_loss is None:
+            self._reported_loss = self._report_losses()
         last = self._attempts.plan.decisions[-1:] if self._attempts else []
         reverts = last[0].reverts if last and last[0].reverts >= GIVE_UP_AFTER else 0
         is_own = self._is_upstream and context.is_clients_own(self.history)
         is_shown = is_own and not reverts and context.client and context.client.dialect is self.history.dialect
         more = {"reverts": reverts, "model": model, "shown_on": context.shows_all_on if is_shown else None}
-        records = [self.new_record(self._kind, turn, **more) for turn in turns]
+        records = [self.new_record(self._kind, turn, reported_loss=self._reported_loss, **more) for turn in turns]
         if self._is_upstream:
             context.issued += records
         await context.records.save(records, self._kind)
         if with_fields:
-            context.report(EventKind.RECORDED, len(with_fields), self.history.dialect.name)
+            self._report_one(EventKind.RECORDED, len(with_fields))

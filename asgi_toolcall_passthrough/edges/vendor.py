@@ -120,8 +120,9 @@ async def _prepare(binding: Binding, request: ClientRequest[R]) -> tuple[ModelCa
             return None
         if context.client and context.client.last_words == history.last_words:
             context.claim.has_had_first_call = True
-        model = history.document.view.model or model_in_path(path)
-        origin = worker.origins.of(host, port or (443 if scheme == "https" else 80), model)
+        model, port = history.document.view.model or model_in_path(path), port or (443 if scheme == "https" else 80)
+        origin = worker.origins.of(host, port, model)
+        context.set_destination(model, f"{host}:{port}")
         call = ModelCall(context, history, body, origin, is_upstream=True, makes_turn=dialect.makes_turn(path))
     except Exception as error:
         context.report_fault(error, "reading an upstream request")

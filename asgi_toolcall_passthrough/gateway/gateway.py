@@ -37,7 +37,7 @@ class Gateway:
         try:
             history = context.read_client(dialect, body, scope["path"])
             if history and (api := LOOP_APIS.get(dialect.name)):
-                caller = name_caller(scope, history.document.view.end_user, context.tenant)
+                caller = name_caller(scope, history.document.view.end_user, context.tenant.digest)
                 request = LoopRequest(history, api, HiddenRounds(context, history, api, caller))
                 tools = self._tools
                 await request.prepare(by_name(tools(_caller(context, scope))) if callable(tools) else tools)
@@ -91,4 +91,4 @@ class Gateway:
 
 
 def _caller(context: RequestContext, scope: Scope) -> Caller:
-    return Caller(context.tenant_name or context.tenant[:8].hex(), context.records.model, scope)
+    return Caller(context.tenant.name or context.tenant.label, context.records.model, scope)

@@ -7,7 +7,8 @@ The terms are defined in `edges/__init__.py`. In the order in which a request me
     keys         names the ways to find a turn's record
     matching     CHOOSES the record
     restore      decides what the turn should hold; `decision` writes that, and `plan` makes the body
-    attempts     reacts to a refusal, with a remedy from `recovery` and words from `explain`
+    attempts     reacts to a refusal, with a remedy from `recovery`
+    explain      says why a turn has no state
 
 Those are pure, and right with no cache. Two modules are not pure:
 

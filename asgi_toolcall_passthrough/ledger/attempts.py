@@ -1,12 +1,12 @@
 """The bodies that one model call tries: the planned one, then remedies, then the one without our additions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
 from ..dialects.refusals import Complaint, Fault, read_complaint
-from ..events import EventKind
-from .explain import explain
+from ..events import AS_REMEMBERED, EventKind
+from .explain import explain_refusal
 from .fields import digest_fields
 from .keys import NewRecord
 from .plan import Plan
@@ -26,7 +26,7 @@ _MAY_HOLD_A_REFUSAL = _REVERTS_UPSTREAM | {429, 500}
 
 class Attempts:
     def __init__(self, restorer: Restorer, plan: Plan, *, recover: bool, observe: bool) -> None:
-        self.plan = self._first_plan = plan
+        self.plan = self.first_plan = plan
         self.body = restorer.history.document.body if observe else plan.body(restorer)
         """What to send next."""
         self.remedied: set[int] = set()
@@ -109,7 +109,7 @@ class Attempts:
         adopt = self._restorer.history.dialect.adopt
         on_calls = (field for each in self.plan.decisions for field in each.fields if field.call is not None)
         is_signature = any(complaint.mentions(field.name) and adopt(field) for field in on_calls)
-        return not is_signature and not any(each.match.record for each in self._first_plan.decisions)
+        return not is_signature and not any(each.match.record for each in self.first_plan.decisions)
 
     # Other bodies
 
@@ -150,7 +150,7 @@ class Attempts:
         """The last resort, so that we never make a working request fail."""
         if not self.has_additions:
             return False
-        restorer, first = self._restorer, self._first_plan
+        restorer, first = self._restorer, self.first_plan
         decisions = [
             restorer.writer.written(position, restorer.reverted(position, decision, first.reverts + 1))
             for position, decision in enumerate(first.decisions)
@@ -198,8 +198,11 @@ class Attempts:
             records.append(record)
         return records
 
-    def events(self, *, is_accepted: bool, store_is_failing: bool) -> Iterator[tuple[EventKind, int, str]]:
-        """What was done, once the last answer has come: each event's kind, count and detail."""
+    def events(self, *, is_accepted: bool, losses: Callable[[], str]) -> Iterator[tuple[EventKind, int, str]]:
+        """What was done, once the last answer has come: each event's kind, count and detail.
+
+        `losses` says which turns had no state to send, and why.
+        """
         if self._is_reverted and is_accepted:
             yield EventKind.REVERTED, 1, f"{self._restorer.origin} took the request only without our edits"
             return
@@ -208,11 +211,12 @@ class Attempts:
                 yield outcome, count, "observed only" if self._observe else ""
         recovered, complaint = self.plan.outcomes.get(EventKind.RECOVERED, 0), self._complaint or self._answered
         if self._complaint and not is_accepted:
-            yield EventKind.REFUSED, 1, self.explain(self._complaint, store_is_failing=store_is_failing)
+            why = explain_refusal(self._restorer, self.first_plan.decisions, self._complaint, losses())
+            yield EventKind.REFUSED, 1, why + "; observe=True changes nothing" * self._observe
         elif recovered and is_accepted:
-            why = self.explain(complaint, store_is_failing=store_is_failing) if complaint else "as remembered"
+            why = (
+                explain_refusal(self._restorer, self.first_plan.decisions, complaint, losses())
+                if complaint
+                else AS_REMEMBERED
+            )
             yield EventKind.RECOVERED, recovered, why
-
-    def explain(self, complaint: Complaint, *, store_is_failing: bool) -> str:
-        why = explain(self._restorer, self._first_plan, complaint, store_is_failing=store_is_failing)
-        return why + "; observe=True changes nothing" * self._observe

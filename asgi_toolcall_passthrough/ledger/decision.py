@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 from msgspec import Raw, Struct
 
-from ..dialects.field_values import without_texts
+from ..dialects.field_values import texts_of, without_texts
 from ..dialects.ids import without_tag
 from ..dialects.turns import Field
 from ..events import EventKind
@@ -15,6 +15,7 @@ from .fields import chain_marks
 from .history import History
 from .matching import Match
 from .origins import Origin
+from .records import Kind
 
 NO_IDS: Mapping[str, str] = MappingProxyType({})
 _NO_MARKS: frozenset[int] = frozenset()
@@ -55,6 +56,16 @@ class Decision(Struct, gc=False):
     keeps: frozenset[int] = _NO_MARKS
     """Marks of the thinking blocks that the turn came with, and that stay."""
     adds: frozenset[int] = _NO_MARKS
+
+    @property
+    def goes_without_state(self) -> bool:
+        """Whether it is sent with none, although it may have been issued with some. A remedy is reported as such."""
+        if self.outcome is EventKind.RECOVERED:
+            return False
+        if record := self.match.record:
+            was_not_shown = record.kind is Kind.PASSED_ON and not record.fields
+            return not self.fields and (was_not_shown or self.outcome in (EventKind.WITHHELD, EventKind.REMOVED))
+        return not any(map(texts_of, self.fields))  # a placeholder has none
 
 
 class Writer:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from ..events import printable
+
 _LEADING_LETTERS = re.compile(r"[^\W\d_]*")
 _CLAUDES = ("claude", "opus", "sonnet", "haiku")
 _OTHERS = ("deepseek", "gemini", "gemma", "glm", "gpt", "grok", "kimi", "llama", "mimo", "minimax", "mistral", "qwen")
@@ -41,7 +43,7 @@ class Origin(NamedTuple):
         return Origin("*", self.family)
 
     def __str__(self) -> str:
-        return f"{self.host} ({repr(self.family[:40])[1:-1]})"  # a client may choose the model's name
+        return f"{self.host} ({printable(self.family)})"
 
 
 class Origins:

@@ -32,13 +32,15 @@ class Plan(Struct, eq=False):
     new_ids: Mapping[str, str] = NO_IDS
     """Those of the last turn with calls, for the results that follow it."""
     reverts: int = 0
+    without_state: list[int] = field(default_factory=list)
+    """The turns that may have been issued with state, and are sent with none."""
 
     def extended(self, restorer: Restorer, decisions: Iterable[Decision]) -> "Plan":
         """A new plan, with the decisions for the next turns."""
         plan = copy(self)
         plan.decisions, plan.matches, plan.patches = self.decisions.copy(), self.matches.copy(), self.patches.copy()
         plan.outcomes, plan.kept_thinking = self.outcomes.copy(), self.kept_thinking.copy()
-        plan.added_thinking = self.added_thinking.copy()
+        plan.added_thinking, plan.without_state = self.added_thinking.copy(), self.without_state.copy()
         for decision in decisions:
             plan._add(restorer, decision)
         return plan
@@ -55,6 +57,8 @@ class Plan(Struct, eq=False):
             self.patches.add(placed.extent, decision.patch)
         if decision.outcome:
             self.outcomes[decision.outcome] = self.outcomes.get(decision.outcome, 0) + 1
+        if decision.goes_without_state:
+            self.without_state.append(len(self.decisions))
         if decision.keeps:
             self.kept_thinking.append(decision.keeps)
         if decision.adds:

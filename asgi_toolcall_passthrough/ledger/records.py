@@ -63,6 +63,8 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     """For `PASSED_ON`, the stamp of the `ISSUED` record."""
     model: str = ""
     """For `SHOWN`, the model that the reply named."""
+    reported_loss: bytes = b""
+    """Names an earlier turn whose lost state has been reported, so that no other worker reports it again."""
 
     # Digests, which `keys.py` explains. A record of format 1 has none.
     reply: bytes = b""

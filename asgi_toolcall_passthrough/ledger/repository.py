@@ -57,6 +57,7 @@ class Records:
     def __init__(self, repository: Repository, tenant: bytes) -> None:
         self.model = ""
         self.has_missed_a_read = False
+        self.has_met_damage = False
         self._repository, self._tenant = repository, tenant
         self._read: dict[Key, Sequence[Record]] = {}
         self._sealed: dict[int, tuple[bytes, bytes]] = {}
@@ -116,6 +117,7 @@ class Records:
                 known = self._merge(key, secrets[position], values[position], known, opened)
             self._read[key] = [each.record for each in known] if known else ()
         if None in opened.values():
+            self.has_met_damage = True
             repository.report(
                 EventKind.STORE_FAULT, detail="a record is damaged, or from a later release; it is ignored"
             )

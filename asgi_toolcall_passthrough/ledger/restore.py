@@ -60,9 +60,9 @@ class Restorer:
     def _is_for_here(self, record: Record) -> bool:
         if not self.is_upstream:  # only what the client was shown: the call may go where no tap sees it
             return self.origin in (record.origin, record.shown_on) or (record.kind is Kind.ISSUED and not record.fields)
-        return self._is_own(record) or self._is_same_family(record)
+        return self._is_own(record) or self.is_same_family(record)
 
-    def _is_same_family(self, record: Record) -> bool:
+    def is_same_family(self, record: Record) -> bool:
         family = self._family_behind(record) if record.kind is Kind.SHOWN else record.origin.family
         return bool(family) and family == self.origin.family
 
@@ -77,7 +77,7 @@ class Restorer:
         if not self.is_upstream or self._is_own(record):
             return self._is_for_here(record)
         # Reasoning repeats the conversation, and a guardrail may have masked that for this host.
-        return self._is_same_family(record) and (
+        return self.is_same_family(record) and (
             self.conversation.is_input_of(record, position) or self._is_clients_input(record, position)
         )
 

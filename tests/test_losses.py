@@ -1,0 +1,181 @@
+"""A turn that goes upstream without its state is reported once, with the true reason."""
+
+import json
+import logging
+
+import pytest
+
+from asgi_toolcall_passthrough import MemoryStore
+
+from .support import (
+    CHAT,
+    Rig,
+    answering,
+    assistant,
+    call,
+    chat,
+    completion,
+    error,
+    google,
+    http_for,
+    long_id,
+    result,
+    system,
+    user,
+    wrap,
+)
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def warnings(caplog):
+    return lambda: [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def step(number):
+    return call(long_id(number), f"tool_{number}")
+
+
+def history(stop, start=0):
+    return [user(), *[entry for n in range(start, stop) for entry in (assistant(step(n)), result(call_id=long_id(n)))]]
+
+
+async def run(rig, number, start=0, model="glm-5", **options):
+    reply = completion(assistant(step(number), reasoning_content="A private thought."))
+    return await rig.post(chat(*history(number, start), model=model), reply, **options)
+
+
+async def test_a_changed_key_is_named_as_the_cause_once(warnings):
+    rig = Rig()
+    await run(rig, 0, key="old-key")
+    await run(rig, 1, key="old-key")
+    old = rig.events[0].tenant
+    await run(rig, 2, key="new-key")
+    (event,) = [event for event in rig.events if event.kind == "lost"]
+    assert event.count == 2
+    assert event.detail.startswith("assistant turn 1 (tool_0) and 1 more went without reasoning")
+    assert f"recorded for tenant {old}, and this request comes from tenant {event.tenant}" in event.detail
+    for number in (3, 4):
+        await run(rig, number, start=number - 3, key="new-key")  # the first lost turn slides out
+    assert warnings() == [str(event)]
+    assert not any(secret in str(event) for secret in ("private", "old-key", "new-key"))
+
+
+async def test_other_workers_do_not_repeat_the_warning(warnings):
+    store = MemoryStore()
+    for number, key in enumerate(("old", "new", "new", "new")):
+        await run(Rig(store=store), number, key=key)
+    (line,) = warnings()
+    assert "this tenant has no records for this model, so its API key" in line
+
+
+async def test_a_key_that_changes_on_every_request_warns_once_and_each_conversation_warns(warnings):
+    rig = Rig()
+    for start in (0, 10):
+        for number in range(start, start + 4):
+            await run(rig, number, start, key=f"token {number}")
+    assert [line.split(" went")[0][-8:] for line in warnings()] == ["(tool_0)", "tool_10)"]
+
+
+class Breakable(MemoryStore):
+    change = None
+
+    def read(self, keys):
+        values = super().read(keys)
+        return self.change(values) if self.change else values
+
+    read_nowait = read
+
+
+@pytest.mark.parametrize(
+    "change, reason",
+    [
+        (lambda values: 1 / 0, "the store is failing"),
+        (lambda values: [[value[:-1] for value in each] for each in values], "a record is damaged"),
+        (lambda values: [[value for value in each if len(value) < 50] for each in values], "no record has its id"),
+    ],
+)
+async def test_a_fault_of_the_store_is_not_blamed_on_the_key(change, reason, warnings):
+    store = Breakable()
+    await run(Rig(store=store), 0)
+    store.change = change
+    await run(Rig(store=store), 1)
+    assert f"(tool_0) went without reasoning: {reason}" in warnings()[-1]
+
+
+async def test_a_switch_of_vendor_and_an_edited_history_on_another_host_are_told_apart(warnings):
+    rig = Rig()
+    await run(rig, 0)
+    await run(rig, 1, model="deepseek-v4")
+    assert "issued by vendor.test:443 (glm), another family" in warnings()[0]
+    await run(rig, 10, 10)
+    rig.proxy.host = "other.test"
+    await rig.post(chat(user("[masked]"), *history(11, 10)[1:], model="glm-5"), completion(assistant(content="Done.")))
+    assert "issued by vendor.test:443 (glm), and the history has changed" in warnings()[1]
+
+
+async def test_a_placeholder_from_the_client_does_not_hide_a_loss(warnings):
+    dummy = call(extra_content={"google": {"thought_signature": "skip_thought_signature_validator"}})
+    await Rig().post(
+        chat(user(), assistant(dummy), result()), completion(assistant(call("b", extra_content=google(2))))
+    )
+    assert "(weather) went without reasoning" in warnings()[0]
+
+
+async def test_a_loss_is_reported_where_no_tap_sees_the_call(warnings):
+    app = wrap(answering(completion(assistant(step(1), reasoning_content="Think."))))
+    await http_for(app).post(CHAT, json=chat(*history(1)))
+    assert "(tool_0) went without reasoning" in warnings()[0]
+
+
+async def test_turns_that_never_had_state_or_still_have_it_are_no_loss(warnings):
+    rig, thought = Rig(), completion(assistant(step(9), reasoning_content="Think."))
+    await rig.post(chat(*history(3), model="gpt-4o"), completion(assistant(step(3))))
+    await rig.post(chat(assistant(content="How can I help?"), user()), thought)
+    await rig.post(chat(user(), assistant(step(5), reasoning_content="Echoed."), result()), thought)
+    await rig.post(chat(user("Hi"), model="other"), completion(assistant(content="Hello")))
+    await rig.post(chat(user("Hi"), assistant(content="Hello"), user(), model="other"), thought)
+    assert warnings() == []
+
+
+async def test_a_prompts_example_warns_once_for_all_conversations_and_hides_no_later_loss(warnings):
+    rig, example = Rig(), [system("Answer briefly."), user("2+2?"), assistant(content="4")]
+    reply = completion(assistant(step(1), reasoning_content="Think."))
+    for question in ("One?", "Two?"):
+        await rig.post(chat(*example, user(question)), reply)
+    assert len(warnings()) == 1
+    await rig.post(chat(*example, *history(1)), reply)
+    assert len(warnings()) == 2
+
+
+async def test_a_remedy_warns_once_with_the_turn_and_no_second_warning_follows(warnings):
+    def gemini(request):
+        if "skip_thought" not in json.dumps(request):
+            return error("Function call is missing a thought_signature in functionCall parts.")
+        return completion(assistant(step(len(request["messages"])) | {"extra_content": google(1)}))
+
+    rig, messages = Rig(), [*history(1), assistant(content="Done."), *history(2, 1)]
+    for _ in range(3):
+        shown = await rig.shown(chat(*messages), gemini)
+        messages += [shown, result()]
+        assert rig.counts["recovered"] == 1
+    (line,) = warnings()
+    assert line.startswith("recovered=1") and "assistant turn 1 (tool_0) and 2 more" in line
+
+
+async def test_debug_level_gives_each_turns_evidence(caplog):
+    rig = Rig()
+    await run(rig, 1, 1)
+    caplog.set_level(logging.DEBUG, "asgi_toolcall_passthrough")
+    await run(rig, 2)
+    assert [line.split(" (request_id=")[0] for line in caplog.messages if line.startswith("assistant turn")] == [
+        "assistant turn 1 (tool_0): not_found, no record, sent with no field",
+        "assistant turn 2 (tool_1): restored, found by its own call id, issued by vendor.test:443 (glm), sent with reasoning_content",
+    ]
+
+
+async def test_a_tools_name_cannot_forge_a_log_line(warnings):
+    request = chat(user(), assistant(call(name="x\nERROR forged\x1b[2J")), result())
+    await Rig().post(request, completion(assistant(step(2), reasoning_content="Think.")))
+    assert "(x%0AERROR%20forged%1B[2J)" in warnings()[0]
