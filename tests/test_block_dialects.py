@@ -81,7 +81,7 @@ async def test_a_request_that_still_has_some_thinking_gets_no_more():
     turns = await three_steps(rig)
     request = claude(*stripped(turns[:2]), turns[2])
     assert await rig.upstream(request, path=MESSAGES) == request
-    assert rig.counts == {"withheld": 2, "intact": 1}
+    assert rig.counts == {"withheld": 2, "intact": 1, "lost": 2}
 
 
 async def test_a_lost_record_leaves_no_gap_in_thinking():

@@ -263,7 +263,7 @@ async def test_recovery_can_be_turned_off_and_one_line_says_why(caplog):
     response = await rig.post(chat(user(), assistant(call()), result()), error(UNSIGNED), {})
     assert (response.status_code, response.json(), len(rig.sent)) == (*error(UNSIGNED), 1)
     (line,) = [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]
-    assert "missing signature" in line and "1 of 1 turns: no record" in line
+    assert "missing signature" in line and "turn 1 (weather) went without reasoning: this tenant has no" in line
 
 
 async def test_a_remedy_that_did_not_work_is_not_remembered():

@@ -13,11 +13,16 @@ from .support import SHARED, Rig
 pytestmark = pytest.mark.skipif(not (SHARED / "recordings").is_dir(), reason="the recordings are not here")
 
 
+def other_warnings(run):
+    """These clients make up turns, or rewrite them beyond recognition, and that is reported as a loss."""
+    return [line for line in run.stderr.splitlines() if not line.startswith("lost=")]
+
+
 @pytest.mark.parametrize("dialect", ["openai-chat", "anthropic-messages", "gemini", "openai-responses"])
 def test_recorded_fields_come_back_and_do_not_without_us(dialect):
     command = [sys.executable, SHARED / "tools/replay.py", SHARED / "recordings", "--dialect", dialect]
     wrapped, bare = (subprocess.run([*command, *more], capture_output=True, text=True) for more in ([], ["--bare"]))
-    assert (wrapped.returncode, wrapped.stderr, bare.returncode) == (0, "", 1), wrapped.stdout
+    assert (wrapped.returncode, other_warnings(wrapped), bare.returncode) == (0, [], 1), wrapped.stdout
 
 
 @pytest.mark.anyio
@@ -43,4 +48,4 @@ def test_clients_that_rewrite_their_history_get_no_wrong_value():
         [sys.executable, SHARED / "tools/churn.py", "--each", "4", *habits], capture_output=True, text=True
     )
     share, wrong = re.search(r"([\d.]+)% exact, (\d+) wrong", run.stdout).groups()
-    assert (float(share) > 97, wrong, run.stderr) == (True, "0", ""), run.stdout
+    assert (float(share) > 97, wrong, other_warnings(run)) == (True, "0", []), run.stdout
