@@ -1,7 +1,7 @@
 """Mount in the stock `litellm` command: LITELLM_WORKER_STARTUP_HOOKS=asgi_toolcall_passthrough.litellm:mount"""
 
-from .environment import wrap_from_environment
 from .middleware import ToolCallPassthroughMiddleware
+from .settings import Settings, start_log, wrap
 
 
 def mount() -> None:
@@ -10,4 +10,6 @@ def mount() -> None:
     # Hooks run during start-up, when `add_middleware` is already refused.
     stack = app.middleware_stack or app.build_middleware_stack()
     if not isinstance(stack, ToolCallPassthroughMiddleware):
-        app.middleware_stack = wrap_from_environment(stack)
+        settings = Settings()
+        start_log(settings)
+        app.middleware_stack = wrap(stack, settings)

@@ -5,38 +5,38 @@ from dataclasses import dataclass
 from inspect import iscoroutinefunction
 from typing import Annotated, Any
 
-import msgspec
 from msgspec import Meta
 
 from .dialects.chat import STANDARD_MESSAGE_KEYS
-from .edges.callers import TenantOf
 from .events import Listener
 from .gateway.run import ChooseTools
 from .gateway.tools import Tool, by_name
+from .kinds import AMOUNT, COUNT, NAMES, SWITCH, Kind, words
 from .stores import Store
+from .tenants import tenant_rule
 
 _MIB = 1024 * 1024
-_Name = Annotated[str, Meta(min_length=1)]
-_Host = Annotated[str, Meta(pattern="^[^/]+$")]
-
-_SWITCH = bool, "True or False"
-_COUNT = Annotated[int, Meta(gt=0)], "a whole number above 0"
-_AMOUNT = Annotated[float, Meta(gt=0)], "a number above 0"
-# For each option that is plain data: its type, and how an error describes that type.
-_TYPES: dict[str, tuple[Any, str]] = {
-    "secret": (Annotated[str, Meta(min_length=16)] | None, "random text of 16 characters or more"),
-    "fields": (list[_Name], "a list of key names"),
-    "same_origin": (list[list[_Host]], 'a list of lists of hosts, such as [["eu.example.com", "us.example.com:8443"]]'),
-    "recover": _SWITCH,
-    "observe": _SWITCH,
-    "tag_ids": _SWITCH,
-    "max_body_bytes": _COUNT,
-    "cache_bytes": _AMOUNT,
-    "max_rounds": _COUNT,
-    "max_parallel_tools": _COUNT,
-    "tool_timeout": _AMOUNT,
-    "max_result_bytes": _COUNT,
-    "ping_interval": _AMOUNT,
+_SECRET = Kind(Annotated[str, Meta(min_length=16)] | None, "random text of 16 characters or more")
+_HOST_GROUPS = Kind(
+    list[list[Annotated[str, Meta(pattern="^[^/]+$")]]],
+    'a list of lists of hosts, such as [["eu.example.com", "us.example.com:8443"]]',
+    lambda text: [words(group) for group in text.split(";")],
+)
+# The options that are plain data. Each is also a key of the settings file, and a variable.
+PLAIN_OPTIONS = {
+    "secret": _SECRET,
+    "fields": NAMES,
+    "same_origin": _HOST_GROUPS,
+    "recover": SWITCH,
+    "observe": SWITCH,
+    "tag_ids": SWITCH,
+    "max_body_bytes": COUNT,
+    "cache_bytes": AMOUNT,
+    "max_rounds": COUNT,
+    "max_parallel_tools": COUNT,
+    "tool_timeout": AMOUNT,
+    "max_result_bytes": COUNT,
+    "ping_interval": AMOUNT,
 }
 
 
@@ -45,7 +45,8 @@ class Options:
     """Raises ValueError, which starts with the option's name, for a bad one."""
 
     store: str | Store | None = None
-    tenant: TenantOf | None = None
+    tenant: Any = None
+    """A function of the ASGI scope, or text for `tenant_rule`, which becomes such a function."""
     secret: str | None = None
     fields: Iterable[str] = ()
     same_origin: Iterable[Iterable[str]] = ()
@@ -63,11 +64,13 @@ class Options:
     ping_interval: float = 10
 
     def __post_init__(self) -> None:
-        for name, (kind, description) in _TYPES.items():
-            try:
-                setattr(self, name, msgspec.convert(_listed(getattr(self, name)), kind))
-            except msgspec.ValidationError:
-                raise ValueError(f"{name} must be {description}") from None
+        if isinstance(self.secret, str):
+            self.secret = self.secret.strip()  # one that was read from a file often ends in a line break
+        if isinstance(self.tenant, str):
+            self.tenant = tenant_rule(self.tenant)
+
+        for name, kind in PLAIN_OPTIONS.items():
+            setattr(self, name, kind.check(name, _listed(getattr(self, name))))
         _require(STANDARD_MESSAGE_KEYS.isdisjoint(self.fields), "fields must not name a standard key of a message")
 
         for name, function in (("tenant", self.tenant), ("on_event", self.on_event)):

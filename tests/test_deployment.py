@@ -12,6 +12,7 @@ import anyio
 import httpx
 import openai
 import pytest
+import websockets.sync.client
 from langchain_core.messages import ToolMessage
 from langchain_openai import ChatOpenAI
 
@@ -117,6 +118,14 @@ async def test_run_wraps_an_app_and_its_counters_add_up_over_workers(vendor, lau
     assert 'toolcall_passthrough_events_total{dialect="openai-chat",kind="restored"} 6.0' in text
 
 
+def test_run_keeps_a_websockets_key_out_of_the_log(launch):
+    options = {"environment": {"UPSTREAM_URL": "http://127.0.0.1:1"}, "cwd": ROOT}
+    server = launch(*COMMAND, "run", "examples.fastapi_proxy:proxy", "--port", "{port}", **options).ready()
+    with pytest.raises(websockets.InvalidStatus):
+        websockets.sync.client.connect(f"ws://127.0.0.1:{server.port}/live?key=hunter2", proxy=None)
+    assert "/live" in server.log and "hunter2" not in server.log
+
+
 async def test_purge_empties_the_store(vendor, relay):
     server, conversation = relay(environment={"TOOLCALL_PASSTHROUGH_RECOVER": "Off"}).ready(), Conversation(None)
     await step(conversation, server)
@@ -155,6 +164,10 @@ def test_the_relay_runs_search_from_the_command_line(relay, servers):
             "TOOLCALL_PASSTHROUGH_RECOVER",
         ),
         (["relay", "--upstream", "http://127.0.0.1:99999"], {}, "upstream must be"),
+        (["relay"], {}, "upstream is missing"),
+        (["relay", "--upstream", "http://127.0.0.1:1", "--port", "http"], {}, "the command line: port must be"),
+        (["relay", "--config", "absent.toml"], {}, "absent.toml: cannot read it"),
+        (["run"], {}, "app is missing"),
         (["run", "nowhere:app"], {}, "nowhere"),
         (["run", "os:getcwd"], {}, "app must be"),
         (["purge", "--store", "memory://"], {}, "in memory"),

@@ -2,6 +2,7 @@
 
 import gzip
 import socket
+import sys
 import threading
 
 import anyio
@@ -9,8 +10,12 @@ import httpx
 import pytest
 import websockets.sync.client
 
-from .processes import COMMAND, Server, free_port
+from asgi_toolcall_passthrough.testing import FakeVendor
+
+from .processes import COMMAND, Server, free_port, wait_until
 from .support import CHAT, MESSAGES, body_of, chat, delta, sse, user
+
+HEALTH = "/_toolcall-passthrough/health"
 
 
 @pytest.fixture(scope="module")
@@ -134,10 +139,39 @@ def test_a_stream_that_stalls_mid_frame_is_not_passed_off_as_whole(relay, server
         httpx.post(relay.url + CHAT, json=chat(user(), stream=True))
 
 
-def test_a_websocket_is_refused_and_its_key_is_not_logged(relay):
-    with pytest.raises(websockets.InvalidStatus, match="403"):
-        websockets.sync.client.connect(f"ws://127.0.0.1:{relay.port}/live?key=hunter2", proxy=None)
-    assert "/live" in relay.log and "hunter2" not in relay.log
+@pytest.mark.parametrize("hidden", [(), ("websockets", "wsproto")], ids=["with a library", "without"])
+def test_a_websocket_gets_a_quiet_426(launch, servers, seen, hidden):
+    program = f"import sys; sys.modules.update(dict.fromkeys({hidden})); from asgi_toolcall_passthrough.cli import main; main()"
+    server = launch(sys.executable, "-c", program, "relay", "--upstream", servers[1].url, "--port", "{port}").ready()
+    with pytest.raises(websockets.InvalidStatus, match="426"):
+        websockets.sync.client.connect(f"ws://127.0.0.1:{server.port}/v1/responses?key=hunter2", proxy=None)
+    assert seen == []
+    assert "WARNING" not in server.log and "hunter2" not in server.log
+
+
+def test_an_offer_of_another_protocol_is_relayed_as_a_plain_request(relay, seen):
+    response = httpx.get(relay.url + "/v1/models", headers={"connection": "Upgrade", "upgrade": "h2c"})
+    assert (response.status_code, b"upgrade" in dict(seen[0]["headers"])) == (307, False)
+
+
+def test_the_health_route_needs_no_key_and_never_reaches_the_upstream(relay, seen):
+    assert httpx.get(relay.url + HEALTH).json() == {"status": "ok", "store_is_failing": False}
+    requests = [("HEAD", HEALTH), ("POST", HEALTH), ("GET", HEALTH + "/?probe=1")]
+    assert [httpx.request(method, relay.url + path).status_code for method, path in requests] == [200] * 3
+    assert seen == []
+    assert httpx.get(relay.url + "/health").status_code == 307  # that one is the upstream's
+
+
+def test_the_health_route_tells_of_a_failing_store_and_stays_200(launch, servers, redis_server):
+    servers[1].app = FakeVendor()
+    options = ["--upstream", servers[1].url, "--port", "{port}", "--store", redis_server.url]
+    server = launch(*COMMAND, "relay", *options).ready()
+    redis_server.kill()
+    assert httpx.post(server.url + CHAT, json=chat(user(), tools=[{"function": {"name": "weather"}}])).is_success
+    response = httpx.get(server.url + HEALTH)
+    assert (response.status_code, response.json()) == (200, {"status": "degraded", "store_is_failing": True})
+    redis_server.start().ready()
+    wait_until(lambda: httpx.get(server.url + HEALTH).json()["status"] == "ok")
 
 
 def test_a_forward_proxy_is_shown_only_the_host(launch):
@@ -160,9 +194,19 @@ def test_a_forward_proxy_is_shown_only_the_host(launch):
     assert in_clear.startswith(f"CONNECT {address} HTTP/1.1\r\n") and "hunter2" not in in_clear
 
 
-@pytest.mark.parametrize(("name", "is_passed_on"), [("X-User", False), ("X-Api-Key", True)])
-def test_the_tenant_header_stays_here_unless_it_is_the_credential(launch, servers, seen, name, is_passed_on):
-    variables = {"TOOLCALL_PASSTHROUGH_TENANT_HEADER": name}
+@pytest.mark.parametrize(
+    ("variable", "value", "name", "is_passed_on"),
+    [
+        ("TENANT_HEADER", "X-User", "x-user", False),
+        ("TENANT_HEADER", "X-Api-Key", "x-api-key", True),
+        ("TENANT", "jwt:X-Assertion", "x-assertion", False),
+        ("TENANT", "jwt", "authorization", True),
+    ],
+)
+def test_the_tenant_header_stays_here_unless_it_is_the_credential(
+    launch, servers, seen, variable, value, name, is_passed_on
+):
+    variables = {f"TOOLCALL_PASSTHROUGH_{variable}": value}
     server = launch(*COMMAND, "relay", "--upstream", servers[1].url, "--port", "{port}", environment=variables).ready()
     httpx.post(server.url + CHAT, json=chat(user()), headers={name: "alice"})
-    assert (name.lower().encode() in dict(seen[0]["headers"])) == is_passed_on
+    assert (name.encode() in dict(seen[0]["headers"])) == is_passed_on

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..environment import PREFIX
+from ..settings import PREFIX, Settings, start_log
 from . import serving
 from .purge import purge_store
 
@@ -19,23 +19,28 @@ commands = typer.Typer(
 )
 
 
-def _option(name: str, text: str, **more: Any) -> Any:
-    return typer.Option(envvar=PREFIX + name, help=text, **more)
+def _flag(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
 
 
-Host = Annotated[str, _option("HOST", "The address to listen on.")]
-Port = Annotated[int, _option("PORT", "The port to listen on.", min=0, max=65535)]
-Workers = Annotated[int, _option("WORKERS", "How many processes serve.", min=1)]
+# A flag's name is a key of `Settings`, which gets it from `context.params`, checks it and knows its default.
+Config = Annotated[str | None, _flag("FILE", "A TOML file of settings.")]
+Host = Annotated[str | None, _flag("ADDRESS", "The address to listen on. Default: 127.0.0.1.")]
+Port = Annotated[str | None, _flag("NUMBER", "The port to listen on. Default: 8000.")]
+Workers = Annotated[str | None, _flag("NUMBER", "How many processes serve. Default: 1.")]
 StoreUrl = Annotated[
-    str | None, _option("STORE", "memory://, sqlite:///PATH or redis://HOST. Default: SQLite in your state folder.")
+    str | None, _flag("URL", "memory://, sqlite:///PATH or redis://HOST. Default: SQLite in your state folder.")
+]
+Tenant = Annotated[
+    str | None, _flag("RULE", "Who shares records: credential (the default), header:NAME, jwt[:HEADER] or fixed:NAME.")
 ]
 Search = Annotated[
-    str | None, _option("SEARCH", f"Run web search: a SearXNG URL, or brave, tavily or youcom with {PREFIX}SEARCH_KEY.")
+    str | None, _flag("BACKEND", f"Run web search: a SearXNG URL, or brave, tavily or youcom with {PREFIX}SEARCH_KEY.")
 ]
-Observe = Annotated[bool, _option("OBSERVE", "Report what would be repaired, and change nothing.")]
-MetricsPort = Annotated[
-    int | None, _option("METRICS_PORT", "Serve Prometheus counters on this port.", min=1, max=65535)
-]
+Observe = Annotated[bool | None, typer.Option(help="Report what would be repaired, and change nothing.")]
+MetricsPort = Annotated[str | None, _flag("NUMBER", "Serve Prometheus counters on this port.")]
+LogLevel = Annotated[str | None, _flag("LEVEL", "debug, info (the default), warning or error.")]
+_SOURCES = f"Each flag is also a variable, such as {PREFIX}STORE. Flags override variables, which override the file."
 
 
 @contextmanager
@@ -55,40 +60,45 @@ def demo() -> None:
     raise typer.Exit(show_demo())
 
 
-@commands.command()
+@commands.command(epilog=_SOURCES)
 def run(
-    app: Annotated[str, typer.Argument(metavar="MODULE:APP", help="An ASGI app, as uvicorn takes it.")],
-    host: Host = "127.0.0.1",
-    port: Port = 8000,
-    workers: Workers = 1,
+    context: typer.Context,
+    app: Annotated[str | None, typer.Argument(metavar="MODULE:APP", help="An ASGI app, as uvicorn takes it.")] = None,
+    config: Config = None,
+    host: Host = None,
+    port: Port = None,
+    workers: Workers = None,
     store: StoreUrl = None,
+    tenant: Tenant = None,
     search: Search = None,
-    observe: Observe = False,
+    observe: Observe = None,
     metrics_port: MetricsPort = None,
+    log_level: LogLevel = None,
 ) -> None:
     """Serve an existing app, wrapped, with no code change."""
     with _explained(ValueError, ImportError, OSError):
-        serving.serve(
-            serving.users_app, host, port, workers, metrics_port, app=app, store=store, search=search, observe=observe
-        )
+        serving.serve(serving.users_app, Settings(context.params))
 
 
-@commands.command()
+@commands.command(epilog=_SOURCES)
 def relay(
-    upstream: Annotated[str, _option("UPSTREAM", "The vendor's URL. Each request's path is appended to it.")],
-    host: Host = "127.0.0.1",
-    port: Port = 8000,
-    workers: Workers = 1,
+    context: typer.Context,
+    upstream: Annotated[str | None, _flag("URL", "The vendor's URL. Each request's path is appended to it.")] = None,
+    config: Config = None,
+    host: Host = None,
+    port: Port = None,
+    workers: Workers = None,
     store: StoreUrl = None,
+    tenant: Tenant = None,
     search: Search = None,
-    observe: Observe = False,
+    observe: Observe = None,
     metrics_port: MetricsPort = None,
-    timeout: Annotated[float, _option("TIMEOUT", "Seconds that the vendor may stay silent.", min=0.001)] = 600,
+    log_level: LogLevel = None,
+    timeout: Annotated[str | None, _flag("SECONDS", "How long the vendor may stay silent. Default: 600.")] = None,
 ) -> None:
     """Stand between a vendor and any gateway or client."""
-    settings = {"upstream": upstream, "timeout": timeout, "store": store, "search": search, "observe": observe}
     with _explained(ValueError, ImportError, OSError):
-        serving.serve(serving.relay_app, host, port, workers, metrics_port, **settings)
+        serving.serve(serving.relay_app, Settings(context.params))
 
 
 @commands.command()
@@ -96,7 +106,9 @@ def doctor(
     url: Annotated[str, typer.Option(help="The proxy's root URL.")],
     model: Annotated[str, typer.Option(help="The proxy's model that points at the fake vendor.")],
     vendor_port: Annotated[int, typer.Option(help="The loopback port for the fake vendor.", min=1, max=65535)],
-    api_key: Annotated[str, _option("API_KEY", "The proxy's own key, if it wants one.", show_default=False)] = "doctor",
+    api_key: Annotated[
+        str, typer.Option(envvar=PREFIX + "API_KEY", help="The proxy's own key, if it wants one.", show_default=False)
+    ] = "doctor",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Find out which hop of a proxy loses which field.
@@ -109,8 +121,12 @@ def doctor(
     raise typer.Exit(show_diagnosis(url, model, vendor_port, api_key, as_json=as_json))
 
 
-@commands.command()
-def purge(store: StoreUrl = None) -> None:
+@commands.command(epilog=_SOURCES)
+def purge(context: typer.Context, config: Config = None, store: StoreUrl = None) -> None:
     """Empty the store."""
     with _explained(ValueError, ImportError):
-        typer.echo(purge_store(store))
+        settings = Settings(context.params)
+        start_log(settings)
+        url = settings.get("store")
+        with settings.naming_sources():
+            typer.echo(purge_store(url))

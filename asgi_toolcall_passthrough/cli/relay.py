@@ -62,8 +62,6 @@ class Relay:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "websocket":
-            await send({"type": "websocket.close"})
         if scope["type"] != "http":
             return
         path = scope["raw_path"]

@@ -1,66 +1,67 @@
-"""Run a wrapped app under uvicorn. Workers are new processes, so settings reach them through the environment."""
+"""Run a wrapped app under uvicorn.
+
+Workers are new processes. Each calls `relay_app` or `users_app` with no argument, and reads the settings for itself.
+"""
 
 import logging
 import os
 import signal
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 import uvicorn
 from uvicorn.importer import ImportFromStringError, import_from_string
 
 from ..asgi import App
-from ..environment import PREFIX, setting, wrap_from_environment
-from ..events import logger
+from ..settings import Settings, start_log, wrap
+from ..tenants import tenant_rule
 from .relay import Relay
+from .relay_routes import RelayRoutes
+
+_server_log = logging.getLogger("uvicorn.error")
 
 
-def _cut_queries(record: logging.LogRecord) -> bool:
-    """uvicorn logs a WebSocket's URL even with its access log off."""
-    if "WebSocket" in str(record.msg) and isinstance(record.args, tuple):
-        record.args = tuple(each.partition("?")[0] if isinstance(each, str) else each for each in record.args)
-    return True
+def relay_app(settings: Settings | None = None) -> App:
+    settings = settings or Settings()
+    start_log(settings)
+    _server_log.addFilter(_is_not_about_an_upgrade)
+    upstream, timeout = settings.require("upstream", "--upstream"), settings.get("timeout", 600)
+    tenant = settings.get("tenant", "credential")
+    with settings.naming_sources():
+        relay = Relay(upstream, timeout, tenant_rule(tenant).header)
+    return RelayRoutes(wrap(relay, settings))
 
 
-def _wrapped(app: App) -> App:
-    if not logger.handlers:  # only our logger: httpx logs URLs, which can hold a key
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(levelname)-9s toolcall-passthrough: %(message)s"))
-        logger.addHandler(handler)
-        logger.propagate = False
-    level = setting("LOG_LEVEL").upper() or "INFO"
-    if level not in logging.getLevelNamesMapping():
-        raise ValueError(f"{PREFIX}LOG_LEVEL: write debug, info, warning or error")
-    logger.setLevel(level)
-    logging.getLogger("uvicorn.error").addFilter(_cut_queries)
-    return wrap_from_environment(app)
-
-
-def relay_app() -> App:
-    return _wrapped(Relay(setting("UPSTREAM"), float(setting("TIMEOUT")), setting("TENANT_HEADER")))
-
-
-def users_app() -> App:
+def users_app(settings: Settings | None = None) -> App:
+    settings = settings or Settings()
+    name = settings.require("app", "MODULE:APP")
     sys.path.insert(0, os.getcwd())
     try:
-        return _wrapped(import_from_string(setting("APP")))
+        app = import_from_string(name)
     except ImportFromStringError as error:
-        raise ValueError(str(error)) from None
+        with settings.naming_sources():
+            raise ValueError(f"app: {error}") from None
+    start_log(settings)  # after the import, so that an app can give our logger a handler of its own
+    _server_log.addFilter(_cut_queries)
+    return wrap(app, settings)
 
 
-def serve(factory: Any, host: str, port: int, workers: int, metrics_port: int | None, **settings: object) -> None:
+def serve(factory: Callable[[Settings], App], settings: Settings) -> None:
     """Raises ValueError, ImportError or OSError for a bad setting, before any worker starts."""
-    os.environ.update({PREFIX + name.upper(): str(value) for name, value in settings.items() if value is not None})
+    host, port = settings.get("host", "127.0.0.1"), settings.get("port", 8000)
+    workers, metrics_port = settings.get("workers", 1), settings.get("metrics_port")
+    if workers > 1 and settings.get("store", "").lower().startswith("memory:"):
+        with settings.naming_sources():
+            raise ValueError("store: workers cannot share memory://. Leave the store out, or give a Redis URL.")
     with ExitStack() as stack:
         if metrics_port:
             signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # uvicorn raises it again, and the folder must go
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
-            os.environ[PREFIX + "METRICS"] = "true"
-        app = factory()
-        if workers > 1 and setting("STORE").lower().startswith("memory:"):
-            raise ValueError("store: workers cannot share memory://. Leave --store out, or give a Redis URL.")
+            settings.set_flag("metrics", True)
+        os.environ.update(settings.flags_as_variables())
+        app = factory(settings)
         if metrics_port:
             _serve_metrics(host, metrics_port)
         is_relay = factory is relay_app
@@ -74,6 +75,7 @@ def serve(factory: Any, host: str, port: int, workers: int, metrics_port: int | 
             server_header=not is_relay,
             date_header=not is_relay,
             lifespan="off" if is_relay else "auto",
+            ws="none" if is_relay else "auto",  # an upgrade is then a plain request, whatever is installed
         )
 
 
@@ -83,3 +85,15 @@ def _serve_metrics(host: str, port: int) -> None:
     registry = CollectorRegistry()
     multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
     start_http_server(port, host, registry)
+
+
+def _is_not_about_an_upgrade(record: logging.LogRecord) -> bool:
+    """On each one, uvicorn advises installing a WebSocket library, which the relay would not use."""
+    return not str(record.msg).startswith(("Unsupported upgrade request", "No supported WebSocket library"))
+
+
+def _cut_queries(record: logging.LogRecord) -> bool:
+    """uvicorn logs a WebSocket's URL even with its access log off."""
+    if "WebSocket" in str(record.msg) and isinstance(record.args, tuple):
+        record.args = tuple(each.partition("?")[0] if isinstance(each, str) else each for each in record.args)
+    return True
