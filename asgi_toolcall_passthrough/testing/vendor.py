@@ -1,6 +1,7 @@
 """A fake vendor that answers 400 unless it gets back exactly what it issued."""
 
 import base64
+import dataclasses
 import json
 import re
 import secrets
@@ -10,6 +11,7 @@ from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 from ..asgi import START, Receive, Scope, Send, body_message, read_body, send_json
+from .issued import Issued, IssuedTurns
 from .vendor_apis import (
     ChatApi,
     CodeAssistApi,
@@ -76,6 +78,8 @@ class Received:
     status: int = 200
     secret: str = ""
     """The opaque part of the field that the reply held."""
+    sources: list[int | None] = dataclasses.field(default_factory=list)
+    """For each check, the position in `requests` of the one that its turn answered. None for an unknown turn."""
 
     @property
     def json(self) -> Any:
@@ -87,7 +91,7 @@ class FakeVendor:
 
     The model makes `parallel` calls of `get_weather` on each of `steps` turns and then answers, unless `script`,
     given the number of assistant turns so far and the request, says otherwise. It knows a turn by its first call's
-    name and arguments, or by its text, so a proxy may rewrite ids.
+    name and arguments, or by its text, so a proxy may rewrite ids. A client may tidy the call as coding agents do.
 
     `field` is what Chat Completions replies hold; `[field:NAME]` in a prompt overrides it. With None no reply holds
     a field, and a request with one is refused. With `accepts_dummies`, the stand-ins and the gaps that real vendors
@@ -111,7 +115,7 @@ class FakeVendor:
         self.accepts_dummies, self.script = accepts_dummies, script or self._look_up_weather
         self.refuses = refuses
         self.requests: list[Received] = []
-        self._issued: dict[str, list[Any]] = {}
+        self._issued = IssuedTurns()
 
     @property
     def verdicts(self) -> list[Verdict]:
@@ -169,7 +173,7 @@ class FakeVendor:
             # The first bytes make `+` and `/`, which tell the two base64 alphabets apart.
             received.secret = secret = base64.b64encode(b"\xfb\xff\xfe" + secrets.token_bytes(61)).decode()
             turn.state[name] = api.issue(name, f"Let me think about step {turn.id}.", secret)
-            self._issued.setdefault(_content(turn), []).append(turn.state[name])
+            self._issued.add(Issued(turn, turn.state[name], len(self.requests) - 1))
         return turn
 
     def _refusal(
@@ -182,10 +186,12 @@ class FakeVendor:
         missing, wrong = api.refusals(name)
         is_excused = self.accepts_dummies and api.can_go_without(name, request)
         for turn in turns:
-            issued, value = self._issued.get(_content(turn), []), turn.state.get(name)
-            verdict = _judge(value, issued) if "sibling signature" not in turn.state else Verdict.ALTERED
+            issued, value = self._issued.find(turn), turn.state.get(name)
+            values = [each.value for each in issued]
+            verdict = _judge(value, values) if "sibling signature" not in turn.state else Verdict.ALTERED
             if issued or value is not None or turn.calls:
                 received.checks.append(Check(name, verdict, bool(turn.calls)))
+                received.sources.append(issued[-1].request if issued else None)
             if verdict is Verdict.ALTERED or (verdict is Verdict.DUMMY and not self.accepts_dummies):
                 refusals.append(wrong)
             elif verdict is Verdict.MISSING and not is_excused and (turn.calls or name == "reasoning_content"):
@@ -196,18 +202,6 @@ class FakeVendor:
 async def _refuse(send: Send, api: VendorApi, received: Received, status: int, message: str) -> None:
     received.status = status
     await send_json(send, status, api.error(message, received.field or ""), api.error_headers)
-
-
-def _content(turn: Spoken) -> str:
-    if not turn.calls:
-        return turn.text.strip()
-    _, name, arguments = turn.calls[0]
-    try:
-        return name + json.dumps(
-            json.loads(arguments or "{}") if isinstance(arguments, str) else arguments, sort_keys=True
-        )
-    except ValueError:
-        return name + "{}"
 
 
 def _judge(value: Any, issued: list[Any]) -> Verdict:
