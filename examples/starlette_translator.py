@@ -7,6 +7,7 @@ Messages has no place for a Gemini signature, so no client can keep one.
 """
 
 import json
+import math
 import os
 import secrets
 from collections.abc import AsyncIterator, Iterator
@@ -59,7 +60,13 @@ def chat_request(request: Object) -> Object:
         chat["tools"] = [{"type": "function", "function": function} for function in functions]
     if request.get("stream"):
         chat |= {"stream": True, "stream_options": {"include_usage": True}}
-    return chat | {"max_tokens": request["max_tokens"]}
+    return chat
+
+
+def estimated_tokens(chat: Object) -> int:
+    """Chat Completions has no route that counts, so this takes a token to be four bytes."""
+    text = json.dumps([chat["messages"], chat.get("tools", [])], ensure_ascii=False)
+    return math.ceil(len(text.encode(errors="replace")) / 4)
 
 
 def tool_use(call: Object, arguments: Object) -> Object:
@@ -131,7 +138,8 @@ async def events(response: httpx.Response, model: str) -> AsyncIterator[str]:
 
 async def messages(request: Request) -> Response:
     body = await request.json()
-    outgoing = upstream.build_request("POST", "/chat/completions", json=chat_request(body))
+    chat = chat_request(body) | {"max_tokens": body["max_tokens"]}
+    outgoing = upstream.build_request("POST", "/chat/completions", json=chat)
     response = await upstream.send(outgoing, stream=True)
     if response.is_success and body.get("stream"):
         return StreamingResponse(events(response, body["model"]), media_type="text/event-stream")
@@ -148,5 +156,14 @@ async def messages(request: Request) -> Response:
     return JSONResponse(message_of(body["model"], content, stop, reply.get("usage")))
 
 
-proxy = Starlette(routes=[Route("/v1/messages", messages, methods=["POST"])])
+async def count_tokens(request: Request) -> Response:
+    return JSONResponse({"input_tokens": estimated_tokens(chat_request(await request.json()))})
+
+
+proxy = Starlette(
+    routes=[
+        Route("/v1/messages", messages, methods=["POST"]),
+        Route("/v1/messages/count_tokens", count_tokens, methods=["POST"]),
+    ]
+)
 app = ToolCallPassthroughMiddleware(proxy)
