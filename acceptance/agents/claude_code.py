@@ -1,4 +1,4 @@
-"""Claude Code tidies the arguments of calls that it has run, and compacts its history."""
+"""Claude Code tidies the arguments of calls, drops a call whose id it has seen, and compacts its history."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ class ClaudeCode(Agent):
         "examples.starlette_translator:proxy",
         "gemini-3-pro-preview",
         "extra_content",
-        "short",
+        "positional",
     )
 
     def configure(self, home: Path, url: str) -> dict[str, str]:
