@@ -12,11 +12,11 @@ from urllib.parse import parse_qsl, unquote, urlencode
 import platformdirs
 
 from ..events import logger
-from .base import Entry, Store, WouldBlock
+from .base import Entry, Store, StoreFailure, StoreRefusal, WouldBlock
 from .memory import MemoryStore
 from .sqlite import SQLiteStore
 
-__all__ = ["Entry", "MemoryStore", "SQLiteStore", "Store", "WouldBlock", "open_store"]
+__all__ = ["Entry", "MemoryStore", "SQLiteStore", "Store", "StoreFailure", "StoreRefusal", "WouldBlock", "open_store"]
 
 _NAME = "asgi-toolcall-passthrough"
 _TEMPORARY_BYTES = 64 * 1024 * 1024
@@ -40,6 +40,8 @@ def _sqlite(url: str, **bounds: Any) -> Store:
 def _redis(url: str, **bounds: Any) -> Store:
     from .redis import RedisStore
 
+    if "max_bytes" in bounds:
+        raise ValueError("Redis does not take max_bytes. Set maxmemory on the server.")
     return RedisStore(url, **bounds)
 
 
@@ -64,12 +66,18 @@ def open_store(store: str | Store | None) -> Store:
     address, _, query = rest.partition("?")
     options = dict(parse_qsl(query))
     try:
-        bounds = {name: kind(options.pop(name)) for name, kind in _BOUNDS.items() if name in options}
+        bounds = {name: _bound(name, options.pop(name)) for name in _BOUNDS if name in options}
         url = f"{scheme.lower()}://{address}" + (f"?{urlencode(options)}" if options else "")
         return _SCHEMES[scheme.lower()](url, **bounds)
-    except (OSError, TypeError, ValueError) as error:
-        cause = "check the host, port and options of the URL" if _SCHEMES[scheme.lower()] is _redis else error
-        raise ValueError(f"store: {cause}") from None
+    except (OSError, ValueError) as error:
+        raise ValueError(f"store: {error}") from None
+
+
+def _bound(name: str, text: str) -> object:
+    try:
+        return _BOUNDS[name](text)
+    except ValueError:
+        raise ValueError(f"{name} must be a number above 0") from None
 
 
 def _default_store() -> Store:

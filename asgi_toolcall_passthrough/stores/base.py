@@ -19,6 +19,14 @@ class WouldBlock(Exception):
     """The call cannot finish at once, and will be made again in a worker thread."""
 
 
+class StoreFailure(Exception):
+    """A failure whose message is fit for the log: it holds no credential and no value."""
+
+
+class StoreRefusal(StoreFailure):
+    """The store does not accept our settings, so waiting will not help."""
+
+
 class Store(ABC):
     """Keeps the newest `VALUES_PER_KEY` values of each key. Methods are called from several threads."""
 
@@ -39,6 +47,9 @@ class Store(ABC):
     @abstractmethod
     def purge(self) -> None:
         """Delete everything."""
+
+    def check_access(self) -> None:  # noqa: B027
+        """Called at start-up. `StoreRefusal` stops the start. After any other error, it is called until it passes."""
 
     def read_nowait(self, keys: Sequence[bytes]) -> list[list[bytes]]:
         """Runs on the event loop. Override it only if it can answer within microseconds."""

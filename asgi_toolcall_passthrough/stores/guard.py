@@ -5,27 +5,33 @@ import os
 import sqlite3
 import threading
 import time
+import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import anyio
 import anyio.lowlevel
 
-from ..events import EventKind, describe
-from .base import Entry, Store, WouldBlock
+from ..events import Event, EventKind, describe
+from .base import Entry, Store, StoreFailure, StoreRefusal, WouldBlock
 
 T = TypeVar("T")
 DEADLINE = 0.25
 _KEYS_PER_DEADLINE = 1000
 """A very long history must not fail for its length alone, on every request."""
+_START_DEADLINE = 2.0
 _REST = 1.0
-"""Seconds between reads of a failing store."""
+"""Seconds between reads of a failing store, and between probes."""
 _RETRY = 0.1
 """Seconds between tries to write the backlog."""
 _BACKLOG_BYTES = 4 * 1024 * 1024
 _BACKLOG_ENTRIES = 1000
+_PROBE = b"probe"
+_DURING_AN_OUTAGE = "using this process's cache"
+_guards: "weakref.WeakSet[GuardedStore]" = weakref.WeakSet()
 _is_blocking = ContextVar("toolcall_passthrough_is_blocking", default=False)
 
 
@@ -41,19 +47,52 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("a blocking call was suspended")
 
 
+def is_outage(event: Event) -> bool:
+    """Whether the event says that the store is failing. A `store_fault` can also be about one damaged record."""
+    return event.kind is EventKind.STORE_FAULT and _DURING_AN_OUTAGE in event.detail
+
+
 class GuardedStore:
-    """Under `run_blocking` its methods never suspend, so a synchronous HTTP client can drive them."""
+    """Under `run_blocking` its methods never suspend, so a synchronous HTTP client can drive them.
+
+    While the store is failing, a thread (the *watcher*) writes what it missed and finds out when it is back.
+    """
 
     def __init__(self, store: Store, report: Callable[..., None]) -> None:
+        """Raises ValueError if the store refuses our settings."""
         self.store = store
         self._report = report
         self._pools: dict[int, ThreadPoolExecutor] = {}
         self._failing: set[str] = set()
         """By operation: a full disk still reads."""
+        self._has_reported_refusal = False
         self._next_read = 0.0
+        self._start_in_this_process()
+        _guards.add(self)
+        self._check_access()
+
+    def _start_in_this_process(self) -> None:
+        """A forked worker has none of its parent's threads, and one of them may have held the lock."""
+        self._lock = threading.RLock()
         self._backlog: list[Entry] = []
-        self._backlog_writer: threading.Thread | None = None
-        self._lock = threading.Lock()
+        self._watcher: threading.Thread | None = None
+        self._wake_watcher = threading.Event()
+        if self._failing:
+            self._watch()
+
+    def _check_access(self) -> None:
+        # In a thread, since no socket timeout covers the look-up of a host name.
+        pool = ThreadPoolExecutor(1, "toolcall-passthrough-check")
+        check = pool.submit(self.store.check_access)
+        try:
+            check.result(_START_DEADLINE)
+        except StoreRefusal as refusal:
+            self.store.close()
+            raise ValueError(f"store: {refusal}") from None
+        except Exception as error:
+            self._note_failure("start-up check", error)
+        finally:
+            pool.shutdown(wait=check.done())
 
     @property
     def is_failing(self) -> bool:
@@ -91,37 +130,71 @@ class GuardedStore:
                 self._note_failure("write", error)
         with self._lock:
             self._backlog = _what_fits([*self._backlog, *entries])
-            if not (self._backlog_writer and self._backlog_writer.is_alive()):
-                self._backlog_writer = threading.Thread(target=self._write_backlog, daemon=True)
-                self._backlog_writer.start()
+            self._watch()
+            self._wake_watcher.set()
 
-    def _write_backlog(self) -> None:
+    def _watch(self) -> None:
+        with self._lock:
+            if self._watcher is None:
+                self._watcher = threading.Thread(target=self._keep_trying, name="toolcall-passthrough-watcher")
+                self._watcher.daemon = True
+                self._watcher.start()
+
+    def _keep_trying(self) -> None:
         while True:
+            self._wake_watcher.wait(_REST)
+            self._wake_watcher.clear()
+            if self._write_backlog():
+                self._probe()
+            with self._lock:
+                if not self._is_watcher():
+                    return
+                if not (self._failing or self._backlog):
+                    self._watcher = None
+                    return
+
+    def _is_watcher(self) -> bool:
+        """False in a watcher that `close` has dismissed."""
+        return self._watcher is threading.current_thread()
+
+    def _write_backlog(self) -> bool:
+        """Keep at it until the backlog is empty. False if the watcher was dismissed first."""
+        while self._is_watcher():
             with self._lock:
                 entries, self._backlog = self._backlog, []
-                if not entries:
-                    self._backlog_writer = None
-                    return
-            start = time.monotonic()
-            try:
-                self.store.write(entries)
-            except Exception as error:
-                self._note_failure("write", error)
-                with self._lock:
-                    self._backlog = _what_fits(entries + self._backlog)
-                time.sleep(_RETRY)
+            if not entries:
+                return True
+            if self._try("write", partial(self.store.write, entries)):
+                self._probe()  # under steady traffic, the backlog may never be empty
                 continue
-            if time.monotonic() - start < DEADLINE:
-                self._note_success("write")
-                self._probe_read()
+            with self._lock:
+                self._backlog = _what_fits(entries + self._backlog)
+            time.sleep(_RETRY)
+        return False
 
-    def _probe_read(self) -> None:
-        """A worker that has no need to read would never find out that it can."""
-        with contextlib.suppress(Exception):
-            start = time.monotonic()
-            self.store.read([b"probe"])
-            if time.monotonic() - start < DEADLINE:
-                self._note_success("read")
+    def _probe(self) -> None:
+        """Try each failing operation. A worker with no traffic would never find out that it works again."""
+        probes: dict[str, Callable[[], object]] = {
+            "start-up check": self.store.check_access,
+            "write": partial(self.store.write, [Entry([_PROBE], _PROBE)]),
+            "read": partial(self.store.read, [_PROBE]),
+        }
+        for operation, probe in probes.items():
+            if operation in self._failing:
+                self._try(operation, probe)
+
+    def _try(self, operation: str, job: Callable[[], object]) -> bool:
+        """Whether the job was done. If it was too slow for a request, the operation still counts as failing."""
+        start = time.monotonic()
+        try:
+            job()
+        except Exception as error:
+            if self._is_watcher():
+                self._note_failure(operation, error)
+            return False
+        if time.monotonic() - start < DEADLINE:
+            self._note_success(operation)
+        return True
 
     async def _in_thread(self, job: Callable[[], T], deadline: float = DEADLINE) -> T:
         # Our own pool starts the job at once, so a busy event loop is not taken for a slow store.
@@ -139,24 +212,47 @@ class GuardedStore:
         return future.result()
 
     def _note_failure(self, operation: str, error: Exception) -> None:
-        is_news = not self._failing
-        self._failing.add(operation)
-        if is_news:
-            cause = "no answer in time" if isinstance(error, TimeoutError) else describe(error)
-            cause = str(error) if isinstance(error, sqlite3.Error) else cause
-            self._report(EventKind.STORE_FAULT, detail=f"{operation} failed ({cause}); using this process's cache")
+        is_refusal = isinstance(error, StoreRefusal)
+        # Reports are made under the lock, so that a listener hears of an outage and its end in that order.
+        with self._lock:
+            # A store that was away may come back with another password. The operator has to act, so that is news.
+            is_news = not self._failing or (is_refusal and not self._has_reported_refusal)
+            self._failing.add(operation)
+            if is_news:
+                self._has_reported_refusal = is_refusal
+                self._report(EventKind.STORE_FAULT, detail=f"{operation} failed ({_cause(error)}); {_DURING_AN_OUTAGE}")
+            self._watch()
 
     def _note_success(self, operation: str) -> None:
-        if operation in self._failing:
+        if operation not in self._failing:  # the usual case, which needs no lock
+            return
+        with self._lock:
+            was_last = self._failing == {operation}
             self._failing.discard(operation)
-            if not self._failing:
+            if was_last:
                 self._report(EventKind.STORE_RECOVERED, detail="the store answers again")
 
     def close(self) -> None:
         if pool := self._pools.pop(os.getpid(), None):
             pool.shutdown(wait=False)
-        self._backlog = []
+        with self._lock:
+            self._backlog, self._watcher = [], None
         self.store.close()
+
+
+def _after_fork() -> None:
+    for guard in _guards:
+        guard._start_in_this_process()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, StoreFailure | sqlite3.Error):
+        return str(error)
+    return "no answer in time" if isinstance(error, TimeoutError) else describe(error)
 
 
 def _what_fits(entries: list[Entry]) -> list[Entry]:

@@ -1,10 +1,11 @@
 """A store that several hosts share: Redis or Valkey, alone or as a cluster."""
 
-import threading
+import os
 from collections.abc import Sequence
 from typing import Any
 
-from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, name_of, positive
+from ..events import describe
+from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, StoreRefusal, name_of, positive
 
 try:
     import redis
@@ -12,6 +13,9 @@ try:
     from redis.retry import Retry
 except ImportError as error:
     raise ImportError("store: Redis needs this package's `redis` extra") from error
+
+from .redis_errors import explained
+from .redis_url import checked_url
 
 _PREFIX = b"toolcall-passthrough:"
 _VALUE_PREFIX = _PREFIX + b"value:"
@@ -27,27 +31,47 @@ class RedisStore(Store):
     def __init__(self, url: str, *, max_age: float = MAX_AGE) -> None:
         positive("max_age", max_age)
         self.max_age = max_age
-        self._url = url
-        self._client: Any = None
-        self._lock = threading.Lock()
-        redis.ConnectionPool.from_url(url).make_connection()  # checks the URL and its options, and connects nowhere
+        self._url = checked_url(url)
+        # By process, and with no lock: a fork can come while another thread is connecting.
+        self._clients: dict[int, Any] = {}
 
     def _connect(self) -> Any:
-        with self._lock:
-            if self._client is None:
-                options: dict[str, Any] = {
-                    "socket_timeout": _SOCKET_TIMEOUT,
-                    "socket_connect_timeout": _SOCKET_TIMEOUT,
-                    # One retry, for a pooled connection that the server has closed.
-                    "retry": Retry(NoBackoff(), 1, (redis.ConnectionError,)),
-                }
-                client: Any = redis.Redis.from_url(self._url, **options)
-                if _is_cluster(client):
-                    client.close()
-                    client = redis.RedisCluster.from_url(self._url, **options)
-                self._client = client
-            return self._client
+        if (client := self._clients.get(os.getpid())) is not None:
+            return client
+        options: dict[str, Any] = {
+            "socket_timeout": _SOCKET_TIMEOUT,
+            "socket_connect_timeout": _SOCKET_TIMEOUT,
+            # One retry, for a pooled connection that the server has closed.
+            "retry": Retry(NoBackoff(), 1, (redis.ConnectionError,)),
+        }
+        client = redis.Redis.from_url(self._url, **options)
+        if _is_cluster(client):
+            client.close()
+            client = redis.RedisCluster.from_url(self._url, **options)
+        first = self._clients.setdefault(os.getpid(), client)
+        if first is not client:
+            client.close()
+        return first
 
+    @explained()
+    def check_access(self) -> None:
+        """Try each command that `read` and `write` use, on two keys that last a millisecond."""
+        name, reference = _PREFIX + b"check", _VALUE_PREFIX + b"check"
+        try:
+            batch = self._connect().pipeline(transaction=False)
+            batch.set(reference, b"", px=1)
+            batch.get(reference)
+            batch.lpush(name, reference)
+            batch.ltrim(name, 0, 0)
+            batch.lrange(name, 0, -1)
+            batch.pttl(name)
+            batch.pexpire(name, 1)
+            batch.execute()
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            # redis-py looks at some options only when it connects.
+            raise StoreRefusal(f"an option in the Redis URL has a wrong value ({describe(error)})") from None
+
+    @explained()
     def read(self, keys: Sequence[bytes]) -> list[list[bytes]]:
         names = [_name(key) for key in keys]
         batch = self._connect().pipeline(transaction=False)
@@ -72,6 +96,7 @@ class RedisStore(Store):
         # In format 1, a list holds the values themselves.
         return [[value for item in dict.fromkeys(items) if (value := values.get(item, item))] for items in lists]
 
+    @explained()
     def write(self, entries: Sequence[Entry]) -> None:
         batch = self._connect().pipeline(transaction=False)
         for keys, value in entries:
@@ -93,8 +118,7 @@ class RedisStore(Store):
         batch.execute()
 
     def close(self) -> None:
-        client, self._client = self._client, None
-        if client is not None:
+        if (client := self._clients.pop(os.getpid(), None)) is not None:
             client.close()
 
     @property
