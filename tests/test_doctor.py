@@ -1,5 +1,6 @@
 """The doctor and the demo, as commands."""
 
+import itertools
 import json
 import os
 import re
@@ -9,6 +10,9 @@ import anyio
 import anyio.lowlevel
 import httpx
 import pytest
+
+from asgi_toolcall_passthrough.asgi import send_json
+from asgi_toolcall_passthrough.testing import FakeVendor, Say
 
 from .processes import COMMAND, free_port
 from .proxies import example
@@ -152,6 +156,117 @@ def test_a_rate_limit_is_neither_a_loss_nor_a_pass_and_a_guardrails_call_is_igno
     budget[0] = 4
     code, table = diagnose(front.url, port)
     assert (code, table["extra_content", "chat"]) == (2, ["kept", "failed"])
+
+
+class Router:
+    """Serves Chat Completions from the doctor's fake, and falls back to a vendor that charges if that fails."""
+
+    def __init__(self, port, prepare=lambda request: (CHAT, request), paid=None):
+        self.base, self.prepare, self.paid = f"http://127.0.0.1:{port}", prepare, paid or FakeVendor(refuses=False)
+        self.accepts = lambda response: response.is_success
+
+    async def __call__(self, scope, receive, send):
+        request = json.loads(await body_of(receive))
+        if scope["path"] != CHAT:
+            await send_json(send, 404, {})
+            return
+        path, body = self.prepare(request)
+        async with httpx.AsyncClient(base_url=self.base, verify=False) as http:
+            is_up = (await http.get("/v1/models")).is_success
+            response = await http.post(path, json=body)
+        if not (is_up and self.accepts(response)):
+            await self.paid(scope, receiver(request), send)
+            return
+        await send({"type": "http.response.start", "status": 200, "headers": response.headers.raw})
+        await send({"type": "http.response.body", "body": response.content})
+
+
+def test_finding_a_loss_sets_off_no_fallback(servers):
+    front, port = servers[0], free_port()
+    router = front.app = Router(port, lambda request: (CHAT, stripped(request)))
+    code, table = diagnose(front.url, port)
+    assert (code, table["extra_content", "chat"], router.paid.requests) == (1, "lost_to_vendor", [])
+
+
+@pytest.mark.parametrize(
+    ("prepare", "cause"),
+    [
+        (lambda request: ("/v2/chat", request), "'/v2/chat', which the fake vendor does not serve"),
+        (lambda request: (CHAT, request | {"messages": 7}), "that the fake vendor cannot read"),
+    ],
+)
+def test_a_request_that_the_fake_cannot_serve_is_named_and_sets_off_no_fallback(servers, prepare, cause):
+    front, port = servers[0], free_port()
+    router = front.app = Router(port, prepare)
+    done = doctor(front.url, port, "--json")
+    assert (done.returncode, cause in json.loads(done.stdout)["error"], router.paid.requests) == (2, True, [])
+
+
+def test_a_second_turn_that_the_fake_cannot_read_fails_the_loop_and_sets_off_no_fallback(servers):
+    front, port = servers[0], free_port()
+    router = front.app = Router(
+        port, lambda request: (CHAT, request | ({"messages": 7} if request["messages"][1:] else {}))
+    )
+    done = doctor(front.url, port, "--json")
+    assert (done.returncode, "cannot read" in json.loads(done.stdout)["error"], router.paid.requests) == (2, True, [])
+
+
+@pytest.mark.parametrize("script", [None, lambda *_: Say("It rains.")], ids=["a call", "text"])
+@pytest.mark.parametrize("good_answers", [0, 1, 7])
+def test_it_stops_at_the_first_answer_from_another_vendor(servers, script, good_answers):
+    front, port, answers = servers[0], free_port(), itertools.count()
+    router = front.app = Router(port, paid=FakeVendor(refuses=False, script=script))
+    router.accepts = lambda response: next(answers) < good_answers
+    done = doctor(front.url, port, "--json")
+    assert (done.returncode, len(router.paid.requests)) == (2, 1)
+    assert "did not come from the fake vendor" in json.loads(done.stdout)["error"]
+
+
+def test_a_model_that_points_at_another_vendor_gets_one_call(servers):
+    paid = servers[0].app = FakeVendor()
+    done = doctor(servers[0].url, free_port())
+    assert (done.returncode, len(paid.requests), done.stderr.count("Stopped")) == (2, 1, 1)
+
+
+def test_a_reply_with_only_the_fakes_thought_is_not_taken_for_another_vendors(servers):
+    """LiteLLM gives such replies on Interactions."""
+    front, port = servers[0], free_port()
+    router = Router(port)
+
+    async def proxy(scope, receive, send):
+        if scope["path"] != "/v1/messages":
+            await router(scope, receive, send)
+            return
+        async with httpx.AsyncClient(verify=False) as http:
+            reply = await http.post(
+                router.base + scope["path"], json=json.loads(await body_of(receive)) | {"stream": False}
+            )
+        await send_json(send, 200, {"content": [{"type": "text", "text": reply.json()["content"][0]["thinking"]}]})
+
+    front.app = proxy
+    code, table = diagnose(front.url, port)
+    assert (code, {api for _, api in table}) == (1, {"chat"})
+
+
+def test_a_loss_on_one_step_counts_although_the_next_is_whole(servers):
+    front, port = servers[0], free_port()
+    front.app = Router(port, lambda request: (CHAT, stripped(request) if len(request["messages"]) == 3 else request))
+    assert diagnose(front.url, port)[1]["extra_content", "chat"] == "lost_to_vendor"
+
+
+def test_a_crash_on_one_api_does_not_fail_the_next(servers):
+    front, port = servers[0], free_port()
+    proxy = forwarding(port, str)
+
+    async def crashing(scope, receive, send):
+        if scope["path"] != "/v1/responses":
+            await send_json(send, 500, {})
+            await anyio.sleep(0.05)
+            raise RuntimeError("uvicorn now closes the connection, and no header has said so")
+        await proxy(scope, receive, send)
+
+    front.app = crashing
+    assert diagnose(front.url, port) == (1, {("encrypted_content", "responses"): ["kept", "lost_to_vendor"] * 2})
 
 
 def test_the_demo_fails_bare_and_finishes_wrapped():

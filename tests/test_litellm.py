@@ -15,7 +15,7 @@ from asgi_toolcall_passthrough.testing import Conversation, FakeVendor, Verdict,
 
 from .processes import Server, free_port, wait_until
 from .support import ROOT, TAG, Lenient, body_of
-from .test_doctor import diagnose
+from .test_doctor import diagnose, doctor
 
 pytestmark = [pytest.mark.litellm, pytest.mark.anyio, pytest.mark.timeout(900)]
 KEY = f"sk-{secrets.token_hex(16)}"
@@ -202,3 +202,20 @@ def test_the_doctor_finds_losses_only_when_bare(litellm, name):
     code, table = diagnose(litellm.url, litellm.vendor_port, "--api-key", KEY, model=name)
     assert {api for _, api in table} >= {"chat", "messages", "responses"}
     assert code == (0 if litellm.is_wrapped else 1), table
+
+
+@pytest.mark.parametrize("how", ["bare", "hook"])
+def test_the_doctor_sets_off_no_fallback(tmp_path, how):
+    paid, port = FakeVendor(refuses=False), free_port()
+    with serve(paid) as paid_url:
+        settings = config_for(port)
+        deployment = {"model": "deepseek/deepseek-chat", "api_base": f"{paid_url}/v1", "api_key": "fake"}
+        settings["model_list"].append({"model_name": "paid", "litellm_params": deployment})
+        settings["router_settings"] = {"fallbacks": [{name: ["paid"]} for name in VENDORS]}
+        server = start_litellm(tmp_path, settings, how, workers=1)
+        try:
+            runs = [doctor(server.url, port, "--api-key", KEY, model=name) for name in VENDORS]
+        finally:
+            server.kill()
+    outcome = [run.returncode for run in runs], len(paid.requests)
+    assert outcome == ([1 if how == "bare" else 0] * len(VENDORS), 0), "".join(run.stdout + run.stderr for run in runs)

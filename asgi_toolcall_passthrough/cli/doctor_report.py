@@ -12,8 +12,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..testing import FakeVendor, serve
+from ..testing import serve
 from .doctor import WAYS, CannotCheck, Doctor, Finding, Result
+from .doctor_vendor import DoctorsVendor
 from .relay import http_url
 
 # The cell, its colour, and its meaning.
@@ -64,9 +65,7 @@ def _examine(url: str, model: str, port: int, api_key: str, err: Console) -> tup
         raise CannotCheck(error) from None
     if not re.fullmatch(r"[!-~]+", api_key.strip()):
         raise CannotCheck("--api-key must be a key, without spaces")
-    vendor = FakeVendor(
-        steps=2, accepts_dummies=True
-    )  # one call a step: some proxies garble parallel ones, a fault of another kind
+    vendor = DoctorsVendor()
     with ExitStack() as stack:
         try:
             vendor_url = stack.enter_context(serve(vendor, port))
