@@ -59,7 +59,7 @@ def test_a_refused_setting_stops_the_start_and_is_named(launch):
         (f"redis://:hunter2-right@{address}?max_bytes=1000", "maxmemory"),
         (f"redis://:hunter2-right@{address}?max_age=hunter2", "max_age must be a number"),
         (f"redis://{address}?password=a&hunter2=b", "an option in the Redis URL is unknown"),
-        (f"redis://:hunter2/b@{address}", "percent-encode"),
+        (f"redis://:hunter2/b@{address}", "check the host, port and options"),
         (f"rediss://:hunter2@{address}?ssl_ca_certs=/no/such.pem", "ssl_ca_certs"),
     ]:
         assert cause in refusal_of(url), url
@@ -77,6 +77,20 @@ async def test_an_acl_must_allow_the_documented_commands_and_needs_no_more(redis
         assert "ACL forbids" in refusal_of(allow(set(COMMANDS) - {missing}))
     assert "ACL forbids" in refusal_of(allow(COMMANDS, keys="others:*"))
     assert await survives(allow(COMMANDS))
+
+
+async def test_a_clusters_acl_must_also_allow_the_commands_that_find_its_nodes(launch):
+    options = ["--cluster-enabled", "yes", "--cluster-port", free_port(), "--cluster-announce-ip", "127.0.0.1"]
+    server = launch(*redis_command(*options)).ready()
+    url = f"redis://us:hunter2@127.0.0.1:{server.port}"
+    with admin_of(server) as admin:
+        admin.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
+        wait_until(lambda: admin.cluster("info")["cluster_state"] == "ok")
+        allowed = [f"+{name}" for name in (*COMMANDS, "info", "command")]
+        admin.execute_command("ACL", "SETUSER", "us", "on", ">hunter2", "~toolcall-passthrough:*", *allowed)
+        assert "ACL forbids" in refusal_of(url)
+        admin.execute_command("ACL", "SETUSER", "us", "+cluster|slots")
+    assert await survives(url)
 
 
 def test_a_certificate_that_is_not_trusted_stops_the_start(launch, tmp_path):

@@ -13,6 +13,7 @@ from .base import StoreFailure, StoreRefusal
 _PASSWORD = "Redis refused the password: it is wrong or missing, or the user name is"
 _ACCESS_LIST = (
     "Redis's ACL forbids our commands: allow GET, SET, LPUSH, LRANGE, LTRIM, PTTL and PEXPIRE on toolcall-passthrough:*"
+    " (on a cluster also INFO, COMMAND and CLUSTER SLOTS)"
 )
 _DATABASE = "Redis does not have the database number that the URL gives"
 
@@ -43,9 +44,14 @@ def explained() -> Iterator[None]:
 
 
 def _failure_for(error: Exception) -> StoreFailure:
-    # redis-py wraps an error of TLS, or of one node of a cluster, in one of its own.
-    chain = (error, error.__cause__ or error.__context__)
     for kind, words, failure, message in _CAUSES:
-        if any(isinstance(each, kind) and words in str(each) for each in chain):
+        if any(isinstance(each, kind) and words in str(each) for each in _chain(error)):
             return failure(message)
     return StoreFailure(describe(error))
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """redis-py wraps an error of TLS, or of one node of a cluster, in its own."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

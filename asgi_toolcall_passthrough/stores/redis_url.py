@@ -12,7 +12,7 @@ def checked_url(url: str) -> str:
     """The URL to connect with. Raises ValueError with the cause if it cannot work."""
     address, _, query = url.strip().partition("?")
     if not _is_accepted(address):
-        raise ValueError("check the host and port of the Redis URL, and percent-encode its password")
+        raise ValueError("check the host, port and options of the URL")
     options = dict(parse_qsl(query))
     # Many apps' URLs have this one, and records are not text.
     options.pop("decode_responses", None)
