@@ -23,7 +23,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="scripts/clients",
         description="Run real coding agents against fake vendors, bare and wrapped, in a network namespace.",
-        epilog="Exits with 0 if all work was done and every wrapped turn is exact, 1 if not, and 2 if it cannot run.",
+        epilog="Exits with 0 if all work was done and no wrapped turn was lost but the known one, 1 if not, "
+        "and 2 if it cannot run.",
     )
     parser.add_argument("agents", nargs="*", type=str.lower, help=f"any of {', '.join(AGENTS)} (default: all)")
     parser.add_argument("--latest", action="store_true", help="take the latest versions instead of the pinned ones")

@@ -25,7 +25,7 @@ def finish_install(package: Path, sandbox: Sandbox, log: Path) -> None:
 def failures(agent: Agent, bare: Outcome, wrapped: Outcome) -> list[str]:
     found = [f"{agent.name}, bare: {problem}" for problem in bare.problems]
     found += [f"{agent.name}, wrapped: {problem}" for problem in wrapped.problems]
-    if wrapped.score.exact < wrapped.score.turns:
+    if wrapped.score.exact < wrapped.score.turns - agent.unrecognisable_turns:
         found.append(f"{agent.name}, wrapped: only {wrapped.score} turns were exact")
     if bare.score.exact == bare.score.turns:
         found.append(f"{agent.name}, bare: nothing was lost, so this route shows nothing")

@@ -1,4 +1,4 @@
-"""LiteLLM, wrapped in a module of your own, for options that are not text, such as `tenant` or your own tools.
+"""LiteLLM, wrapped in a module of your own, for options that are not text, such as your own tools.
 
 CONFIG_FILE_PATH=config.yaml uvicorn examples.litellm_wrapper:app --workers 2
 """

@@ -1,7 +1,7 @@
 """One module an agent: its settings, its route, and a script that makes it rewrite its history."""
 
 from .base import Agent
-from .claude_code import ClaudeCode
+from .claude_code import ClaudeCode, CompactingClaudeCode
 from .codex import Codex
 from .gemini_cli import GeminiCli
 from .opencode import Opencode
@@ -11,4 +11,5 @@ AGENTS: dict[str, Agent] = {
     "codex": Codex(),
     "gemini-cli": GeminiCli(),
     "opencode": Opencode(),
+    "claude-code-compact": CompactingClaudeCode(),
 }

@@ -40,6 +40,8 @@ class Agent(ABC):
     package: str
     version: str
     route: Route
+    unrecognisable_turns = 0
+    """How many turns its session is known to lose even when wrapped."""
 
     @abstractmethod
     def configure(self, home: Path, url: str) -> dict[str, str]:

@@ -58,9 +58,20 @@ class ClaudeCode(Agent):
                     Say("Both are written."),
                 ],
             ),
-            Prompt("/compact", [Say("<summary>The colour is blue, and two files are written.</summary>")], True),
             Prompt(
                 "Copy the notes.",
                 [Say(calls=[("Bash", {"command": "cp notes.txt copy.txt"})]), Say("The notes are copied.")],
             ),
         ]
+
+
+class CompactingClaudeCode(ClaudeCode):
+    """It keeps its last answer, which has no call id, and replaces all before it. No key of ours finds that turn."""
+
+    name = "Claude Code, with /compact"
+    unrecognisable_turns = 1
+
+    def script(self, project: Path) -> list[Prompt]:
+        *before, last = super().script(project)
+        summary = Say("<summary>The colour is blue, and two files are written.</summary>")
+        return [*before, Prompt("/compact", [summary], compacts=True), last]
