@@ -7,13 +7,13 @@ import re
 import tempfile
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any
+from typing import Any, Literal
 
 from asgi_toolcall_passthrough import Tool, ToolCallPassthroughMiddleware
 from asgi_toolcall_passthrough.testing import aws_frames
 from asgi_toolcall_passthrough.testing.vendor_apis import Spoken
 
-from .harness import Proxy, cpu_of_request, cpu_of_round_trips
+from .harness import ParsingProxy, Proxy, cpu_of_request, cpu_of_round_trips
 from .traffic import WIRES, opaque, prose
 
 
@@ -27,13 +27,12 @@ class History:
     has_fields: bool = True
     thought_bytes: int = 0
     images: int = 0
-    positional_ids: bool = False
-    """The client sends `call_0` back for every call, so that each turn must be known by its input."""
-    short_ids: bool = False
-    """The vendor's ids get tags, and the client sends those back."""
+    ids: Literal["short", "long", "positional"] = "short"
+    """Short ids get tags, which the client sends back. With positional ones it sends `call_0` for every call."""
+    proxy: Literal["transparent", "parsing", "lossy"] = "transparent"
     echoes: bool = False
-    window: bool = False
-    """The client drops its oldest step on each request."""
+    edit: Literal["none", "window", "clear"] = "none"
+    """On each request the client drops its oldest step, or clears one more old result."""
     clock_in_prompt: bool = False
     workers: int = 1
     cold: bool = False
@@ -44,7 +43,8 @@ class History:
     async def measure(self) -> tuple[float, float]:
         samples: list[tuple[int, int, int]] = []
         with tempfile.TemporaryDirectory() as folder:
-            proxy, store = Proxy(), self.store or f"sqlite:///{folder}/records.db"
+            proxy = Proxy() if self.proxy == "transparent" else ParsingProxy(is_lossy=self.proxy == "lossy")
+            store = self.store or f"sqlite:///{folder}/records.db"
             apps = [ToolCallPassthroughMiddleware(proxy, store=store) for _ in range(self.workers)]
             while len(samples) < 60:
                 samples += await self._converse(proxy, apps, store)
@@ -60,15 +60,17 @@ class History:
             image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + opaque(rng, 300_000)}}
             entries.append({"role": "user", "content": [image]})
         for step in range(self.calls + margin + 1):
-            call_id = "call_0" if self.positional_ids else f"call_{rng.randbytes(12).hex()}"
-            call_id = f"call_{rng.randrange(10**5, 10**6)}" if self.short_ids else call_id
+            long_id, short_id = f"call_{rng.randbytes(12).hex()}", f"call_{rng.randrange(10**5, 10**6)}"
+            call_id = {"long": long_id, "short": short_id, "positional": "call_0"}[self.ids]
             turn = Spoken(calls=[(call_id, "read", {"path": f"src/module_{step}.py"})], id=f"{step}")
             signatures.append(opaque(rng, 400))
             thought = prose(rng, self.thought_bytes) + signatures[-1] if self.thought_bytes else ""
             issued = replace(turn, state=wire.state(signatures[-1], thought)) if self.has_fields else turn
             is_timed = step >= self.calls - margin
-            if self.window and is_timed:
+            if self.edit == "window" and step > self.calls - margin - 5:
                 del entries[1:3]
+            if self.edit == "clear" and step > self.calls - margin - 5:
+                entries[2 * (step - self.calls + margin + 5)]["content"] = "[cleared]"
             system = [{"role": "system", "content": f"It is {step} o'clock."}] if self.clock_in_prompt else []
             body, proxy.chunks = wire.request(system + entries), [wire.reply(issued)]
             app = apps[step % len(apps)]
@@ -79,10 +81,11 @@ class History:
             if is_timed and step % 2:  # whichever goes first finds the processor's caches cold
                 bare = await cpu_of_request(proxy, wire.path, body)
             wrapped = await cpu_of_request(app, wire.path, body, shown := [])
-            if self.short_ids:
-                call_id = re.findall(rf'"({call_id}\w+)"', b"".join(shown).decode())[0]
+            if self.ids == "short":
+                call_id = re.findall(rf'"({call_id}\w*)"', b"".join(shown).decode())[0]
                 issued.calls[0] = turn.calls[0] = (call_id, *turn.calls[0][1:])
-            if self.has_fields and step and signatures[-2].encode() not in proxy.sent:
+            sampled = signatures[:-1][-60:][::-29]  # the newest, and two that have been restored many times
+            if self.has_fields and not all(each.encode() in proxy.sent for each in sampled):
                 raise AssertionError("the field was not restored, so the figure would mean nothing")
             if is_timed:
                 samples.append(

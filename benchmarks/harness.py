@@ -1,4 +1,4 @@
-"""A transparent proxy over a mock transport, and the clock."""
+"""Proxies over a mock transport, and the clock."""
 
 import json
 import time
@@ -39,6 +39,30 @@ class Proxy:
             async for chunk in response.aiter_bytes():
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
         await send({"type": "http.response.body", "body": b""})
+
+
+class ParsingProxy(Proxy):
+    """Parses each body and writes it again, in another spelling. If it is lossy, that is without the signatures."""
+
+    def __init__(self, *, is_lossy: bool) -> None:
+        super().__init__()
+        self._is_lossy = is_lossy
+
+    def _rewritten(self, body: bytes) -> bytes:
+        value = json.loads(body)
+        messages = value.get("messages") or [choice["message"] for choice in value["choices"]]
+        for message in messages if self._is_lossy else ():
+            for call in message.get("tool_calls") or ():
+                call.pop("extra_content", None)
+        return json.dumps(value, sort_keys=True).encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = self._rewritten((await receive())["body"])
+        response = await self.http.post("https://vendor.test" + scope["path"], content=body)
+        reply = self._rewritten(response.content)
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(reply))]
+        await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+        await send({"type": "http.response.body", "body": reply})
 
 
 async def cpu_of_request(app: App, path: str, body: bytes, reply: list[bytes] | None = None) -> int:
