@@ -50,8 +50,6 @@ _LOG_LEVELS = dict.fromkeys(EventKind, logging.DEBUG) | {
 }
 # What happens on a route once happens on each of its requests.
 _RECURRING = frozenset({EventKind.SKIPPED, EventKind.UPSTREAM_NOT_SEEN})
-AS_REMEMBERED = "as remembered"
-"""The detail for a remedy that an earlier request has found, and warned of."""
 _LONGEST_NAME = 128
 
 
@@ -106,9 +104,16 @@ class Reporter:
         self._logged: set[tuple[str, str]] = set()
 
     def __call__(
-        self, kind: EventKind, count: int = 1, dialect: str = "", detail: str = "", source: Source = _NO_REQUEST
+        self,
+        kind: EventKind,
+        count: int = 1,
+        dialect: str = "",
+        detail: str = "",
+        source: Source = _NO_REQUEST,
+        *,
+        is_repeat: bool = False,
     ) -> None:
-        level = logging.DEBUG if detail == AS_REMEMBERED else _LOG_LEVELS[kind]
+        level = logging.DEBUG if is_repeat else _LOG_LEVELS[kind]
         if kind in _RECURRING:
             level = logging.DEBUG if (dialect, detail) in self._logged else level
             self._logged.add((dialect, detail))

@@ -3,11 +3,13 @@
 import base64
 import re
 from dataclasses import dataclass
+from functools import cache
 from urllib.parse import quote
 
 import msgspec
 
 from .asgi import Scope
+from .events import logger
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _JWT = re.compile(r"(?:bearer\s+)?[\w-]+\.(?P<claims>[\w-]+)=*\.[\w=-]+", re.ASCII | re.IGNORECASE)
@@ -32,7 +34,12 @@ class TenantRule:
 
 class _Header(TenantRule):
     def __call__(self, scope: Scope) -> str | None:
-        return self._value(scope) or None
+        return self._value(scope) or _warn_of_missing(self.header)
+
+
+@cache  # so once
+def _warn_of_missing(header: str) -> None:
+    logger.warning("a request has no %s header, which is to name its tenant; its API key stands in", header)
 
 
 class _Claims(msgspec.Struct):

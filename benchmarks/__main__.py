@@ -28,6 +28,8 @@ CASES = [
     *((f"A text frame, {name}", None, Frames(name)) for name in OTHERS),
     *((f"A text frame in a gateway loop, {name}", 1.0, LoopFrames(name)) for name in ("messages", "chat", "responses")),
     ("An echoing client", None, History(echoes=True)),
+    ("A sliding window, long ids", None, History(edit="window", ids="long")),
+    ("A sliding window, a vendor with no fields", None, History(edit="window", has_fields=False)),
     ("Long ids, which get no tag", None, History(ids="long")),
     ("Positional ids", None, History(ids="positional")),
     ("The time in the system prompt", None, History(clock_in_prompt=True)),

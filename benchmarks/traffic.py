@@ -146,6 +146,7 @@ WIRES |= {
             *reply["steps"],
             {"type": "function_result", "call_id": i, "name": "read", "result": result},
         ],
+        envelope=lambda body: {"model": "model-1", "store": False, **body},
     ),
     "code-assist": replace(
         WIRES["gemini"],

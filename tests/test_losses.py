@@ -139,11 +139,11 @@ async def test_turns_that_never_had_state_or_still_have_it_are_no_loss(warnings)
     assert warnings() == []
 
 
-async def test_a_prompts_example_warns_once_for_all_conversations_and_hides_no_later_loss(warnings):
+async def test_example_answers_warn_only_in_a_tenants_first_request_and_hide_no_later_loss(warnings):
     rig, example = Rig(), [system("Answer briefly."), user("2+2?"), assistant(content="4")]
     reply = completion(assistant(step(1), reasoning_content="Think."))
-    for question in ("One?", "Two?"):
-        await rig.post(chat(*example, user(question)), reply)
+    for number in range(3):
+        await rig.post(chat(*example, user(f"{number}?"), assistant(content=f"Got {number}."), user()), reply)
     assert len(warnings()) == 1
     await rig.post(chat(*example, *history(1)), reply)
     assert len(warnings()) == 2
@@ -161,7 +161,7 @@ async def test_a_remedy_warns_once_with_the_turn_and_no_second_warning_follows(w
         messages += [shown, result()]
         assert rig.counts["recovered"] == 1
     (line,) = warnings()
-    assert line.startswith("recovered=1") and "assistant turn 1 (tool_0) and 2 more" in line
+    assert line.startswith("recovered=1") and "assistant turn 1 (tool_0) and 1 more" in line
 
 
 async def test_debug_level_gives_each_turns_evidence(caplog):
@@ -179,3 +179,47 @@ async def test_a_tools_name_cannot_forge_a_log_line(warnings):
     request = chat(user(), assistant(call(name="x\nERROR forged\x1b[2J")), result())
     await Rig().post(request, completion(assistant(step(2), reasoning_content="Think.")))
     assert "(x%0AERROR%20forged%1B[2J)" in warnings()[0]
+
+
+async def test_a_prefill_is_no_loss(warnings):
+    rig = Rig()
+    for number in range(3):
+        reply = completion(assistant(content=f"{number}}}", reasoning_content="Think."))
+        await rig.post(chat(user(f"Document {number}"), assistant(content="{")), reply)
+    assert warnings() == []
+
+
+async def test_a_changed_key_is_reported_although_the_next_replies_have_no_state(warnings):
+    rig, messages = Rig(), history(1)
+    await run(rig, 0, key="old")
+    for number in range(3):
+        messages += [await rig.shown(chat(*messages), completion(assistant(content=f"{number}")), key="new"), user()]
+    (line,) = warnings()
+    assert "(tool_0) went without reasoning: it was recorded for tenant" in line
+
+
+@pytest.mark.parametrize("fields, expected", [({}, 0), ({"reasoning_content": "Think."}, 1)])
+async def test_a_window_over_a_text_chat_warns_once_if_its_turns_had_state(fields, expected, warnings):
+    rig, messages = Rig(), []
+    await run(rig, 0, model="gemini-3-pro")
+    for number in range(8):
+        messages.append(user(f"Question {number}"))
+        await rig.post(chat(*messages[-5:]), completion(assistant(content=f"Answer {number}", **fields)))
+        messages.append(assistant(content=f"Answer {number}"))
+    assert len(warnings()) == expected
+
+
+async def test_a_client_that_repeats_a_refused_request_causes_one_warning_and_an_event_each_time(warnings):
+    rig = Rig(recover=False)
+    for _ in range(3):
+        await rig.post(chat(*history(1)), error("Function call is missing a thought_signature"))
+        assert rig.counts["refused"] == 1
+    assert len(warnings()) == 1
+
+
+async def test_a_tenant_header_that_requests_lack_is_reported_once(warnings):
+    rig = Rig(tenant="header:x-usr-id")
+    for _ in range(2):
+        await rig.post(chat(user()))
+    (line,) = warnings()
+    assert "x-usr-id" in line

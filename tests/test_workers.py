@@ -65,6 +65,11 @@ def edit(rng, history):
         history[3] = history[3] | {"content": "[cleared]"}
     elif move < 0.3:
         history[0] = system(rng.choice(["It is 10:01.", "It is 10:02.", "Be brief."]))
+    elif move < 0.34 and len(history) > 5:  # drop a step in the middle
+        at = 2 * rng.randrange(1, len(history) // 2)
+        del history[at : at + 2]
+    elif move < 0.38:  # put a summary in the task's place
+        history[1] = user(f"Summary {rng.random()}{PADDING}")
 
 
 @pytest.mark.parametrize("proxy", PROXIES)

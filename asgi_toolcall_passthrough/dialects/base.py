@@ -94,10 +94,8 @@ class Dialect(ABC):
     """The models that the API was made for."""
     no_id: ClassVar[Any] = ""
     """What stands in the place of the id of a call that has none."""
-    user_entry_bytes: ClassVar[bytes] = b'"user"'
-    """Bytes that every user message holds."""
-    cache_marker: ClassVar[bytes] = b'"cache_control"'
-    """Bytes that clients put on their last entries, and move on with each request."""
+    turn_bytes: ClassVar[tuple[bytes, ...]] = (b'"assistant"',)
+    """Each step of a history holds one of these. They only help to find a request's predecessor."""
 
     # Reading a request
 

@@ -191,7 +191,6 @@ class BedrockConverse(Dialect):
         (r"cannot contain reasoning content|reasoningText\.signature field", Fault.INVALID, Need.ITEMS),
         (r"doesn't support the reasoningContent", Fault.INVALID, Need.THINKING),
     )
-    cache_marker = b'"cachePoint"'
 
     def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:
         blocks = _said(entry["content"])

@@ -8,7 +8,7 @@ import re
 import secrets
 import string
 import zlib
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from xxhash import xxh3_64_intdigest
@@ -20,9 +20,11 @@ _COUNTED = re.compile(r"(?:(?i:call|tool|functions?|use)+|(?:[A-Z]?[a-z]{3,}+){0
 _PUNCTUATION = re.compile(r"[\W_]+")
 _PORTABLE = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
-_TAG_START = "_tp"
+_TAG_START, _TAG_START_BYTES, _TAG_LENGTH = "_tp", b"_tp", 20
 _TAG = re.compile(_TAG_START + r"([A-Za-z0-9]{14})([A-Za-z0-9]{3})")
+_ID_KEY_ENDINGS = (b'id":', b'id": ', b'Id":', b'Id": ')
 _DIGITS = string.digits + string.ascii_letters
+_BASE = len(_DIGITS)
 
 
 def long_id(call_id: str, name: str) -> str:
@@ -47,11 +49,30 @@ def _is_long_and_random(text: str, name: str) -> bool:
 
 def tag_in(call_id: str) -> str:
     """Not only at the end: LiteLLM appends a signature to an id."""
-    if _TAG_START in call_id:
-        for found in _TAG.finditer(call_id):
-            if found[2] == _checksum(found[1]):
-                return found[0]
-    return ""
+    if _TAG_START not in call_id:
+        return ""
+    return _remembered_tag(call_id) if len(call_id) < 256 else _first_tag(call_id)
+
+
+def _first_tag(text: str) -> str:
+    return next((found[0] for found in _TAG.finditer(text) if found[2] == _checksum(found[1])), "")
+
+
+_remembered_tag = lru_cache(1024)(_first_tag)
+
+
+def tag_spans(text: bytes, tagged_ids: Sequence[str]) -> list[tuple[int, int]]:
+    """Where these ids' tags stand in the JSON that holds the ids. Empty if unsure, as when a tag is also quoted."""
+    ids, spans = {tag_in(each).encode(): each.encode() for each in tagged_ids}, []
+    start = text.find(_TAG_START_BYTES)
+    while start >= 0:
+        if call_id := ids.get(tag := text[start : start + _TAG_LENGTH]):
+            quote = start - call_id.index(tag) - 1
+            if not (text.startswith(b'"%s"' % call_id, quote) and text.endswith(_ID_KEY_ENDINGS, 0, quote)):
+                return []
+            spans.append((start, start + _TAG_LENGTH))
+        start = text.find(_TAG_START_BYTES, start + 1)
+    return spans if len(spans) == len(tagged_ids) else []
 
 
 def without_tag(call_id: str) -> str:
@@ -94,26 +115,27 @@ def _checksum(random: str) -> str:
 
 
 def _spelled(number: int, length: int) -> str:
-    digits = []
+    digits = ""
     for _ in range(length):
-        number, digit = divmod(number, len(_DIGITS))
-        digits.append(_DIGITS[digit])
-    return "".join(digits)
+        digits += _DIGITS[number % _BASE]
+        number //= _BASE
+    return digits
 
 
 class IdTagger:
     """Decides which ids of one reply get a tag."""
 
-    def __init__(self, histories: Sequence[Container[str]], *, issues_state: bool, is_on: bool) -> None:
-        """`histories`: the ids that each side of the proxy has seen. `issues_state`: the vendor is known to."""
-        self._histories, self._issues_state, self._is_on = histories, issues_state, is_on
+    def __init__(self, is_in_history: Callable[[str], bool], *, issues_state: bool, is_on: bool) -> None:
+        """`issues_state`: the vendor is known to."""
+        self._is_in_history, self._issues_state, self._is_on = is_in_history, issues_state, is_on
         self._in_reply: set[tuple[int, str]] = set()
 
     def id_for(self, choice: int, call_id: str, name: str, reply_has_state: Callable[[], bool]) -> str:
         if not self._is_on:
             return call_id
-        is_taken = (choice, call_id) in self._in_reply or any(call_id in ids for ids in self._histories)
+        is_repeat = (choice, call_id) in self._in_reply
         self._in_reply.add((choice, call_id))
-        if call_id and not is_taken and (long_id(call_id, name) or not (self._issues_state or reply_has_state())):
-            return call_id
-        return call_id + _new_tag()
+        is_too_weak = not long_id(call_id, name) and (self._issues_state or reply_has_state())
+        if not call_id or is_repeat or is_too_weak or self._is_in_history(call_id):
+            return call_id + _new_tag()
+        return call_id

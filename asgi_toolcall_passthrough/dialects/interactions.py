@@ -139,7 +139,7 @@ class Interactions(Dialect):
     joins_entries = True
     field_names: ClassVar = {Need.SIGNATURE: (_THOUGHT, "signature")}
     home_family = "gemini"
-    user_entry_bytes = b'"user_input"'
+    turn_bytes = (b'"function_call"', b'"model_output"')
 
     def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:
         kind = "" if isinstance(entry, str) else entry.get("type") or ""

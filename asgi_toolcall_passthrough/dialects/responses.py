@@ -243,6 +243,7 @@ class Responses(Dialect):
     history_key = "input"
     request_shape = decoder(_Request)
     joins_entries = True
+    turn_bytes = (b'"call_id"', b'"assistant"')
     field_names: ClassVar = {
         Need.THINKING: (REASONING,),
         Need.REASONING: (REASONING,),

@@ -7,7 +7,8 @@ inherits that request too, and goes on to serve other tenants. So a late call mu
 import time
 
 from ..dialects.base import Role
-from ..ledger.history import History, read_entry
+from ..ledger.history import History
+from ..ledger.steps import read_entry
 
 _FIRST_CALL_SECONDS = 60
 _DISTINCTIVE_BYTES = 32

@@ -79,7 +79,7 @@ async def _call_app(
 
 async def _prepare(context: RequestContext, dialect: Dialect, body: bytes, path: str) -> ModelCall | None:
     try:
-        history = context.read_client(dialect, body, path)
+        history = await context.read_client(dialect, body, path)
     except Exception as error:
         context.report_fault(error, "reading a request")
         return None

@@ -108,7 +108,7 @@ class ClientReply:
         if self._editor:
             if (edited := await self._pass(body, is_last=True)) != body:
                 body, start["headers"] = edited, for_body(start["headers"], edited)
-        elif self._call.retry(start["status"], error := decompressed(body, header(start, b"content-encoding"))):
+        elif await self._call.retry(start["status"], error := decompressed(body, header(start, b"content-encoding"))):
             self.is_withdrawn = True
             return
         elif start["status"] in RETRIED_AT_EDGE_1 or not await self._call.note_late_refusal(error):

@@ -1,18 +1,21 @@
 """What the four edges of one request share."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import DecodeError
 
+from ..blocking import off_the_loop
 from ..dialects import Dialects, model_in_path
 from ..dialects.base import Dialect
 from ..dialects.reader import ReplyReader
 from ..events import EventKind, Reporter, Source, describe
 from ..ledger.cache import Cache
-from ..ledger.history import History
+from ..ledger.history import Allowance, History, TooMuch
 from ..ledger.keys import NewRecord
 from ..ledger.origins import Origin, Origins
 from ..ledger.plan import Plan, Planner
@@ -24,6 +27,10 @@ from .callers import Tenant
 from .claim import Claim
 from .signers import Signers
 
+MAX_ENTRIES = 20_000
+_ON_THE_LOOP = Allowance(entries=300, bytes=1_000_000, total_entries=4000)
+"""About 5 ms of work."""
+_AT_MOST = Allowance(entries=MAX_ENTRIES, bytes=math.inf, total_entries=MAX_ENTRIES)
 _LABEL_LENGTH = 8
 _WHY_UNREAD = {
     TooLarge: "a reply, or one of its frames, is over max_body_bytes; it passed unread",
@@ -83,6 +90,8 @@ class RequestContext:
         """An upstream call could not be edited, and it may be the one that counts."""
         self._replies: list[ReplyReader] = []
         self._has_own_reply = False
+        self._too_long: bytes | None = None
+        """A body that has too many messages, so that edge 2 need not count them again."""
 
     def for_round(self, our_thinking: set[int]) -> "RequestContext":
         """For one round of the gateway loop. The rounds share their counts, and what they have read."""
@@ -104,8 +113,8 @@ class RequestContext:
         self._begin()
         self.records.forget_reads()
 
-    def read_client(self, dialect: Dialect, body: bytes, path: str) -> History | None:
-        self.client = self.read(dialect, body)
+    async def read_client(self, dialect: Dialect, body: bytes, path: str) -> History | None:
+        self.client = await self.read(dialect, body, is_upstream=False)
         if self.client:
             self.records.model = self.client.document.view.model or model_in_path(path)
             self.set_destination(self.records.model)
@@ -114,23 +123,39 @@ class RequestContext:
     def set_destination(self, model: str, host: str = "") -> None:
         self.source = Source(self.source.request_id, self.source.tenant, model, host)
 
-    def read(self, dialect: Dialect, body: bytes) -> History | None:
+    async def read(self, dialect: Dialect, body: bytes, *, is_upstream: bool) -> History | None:
         """None if the body is not a model request of this dialect. What edge 1 sent reads as the client's own."""
-        client, read = self.client, self.worker.planner.read
+        client = self.client
         if client and client.dialect is dialect and body == (self.client_edit or client.document).body:
             return client
+        if body == self._too_long:
+            return None
+        read = partial(self._read, dialect, body, (is_upstream, client is not None))
         try:
             try:
-                history = read(dialect, dialect.open(body, body), self.tenant.digest)
-            except DecodeError:
-                history = read(dialect, dialect.open(body, mask(body)), self.tenant.digest)
+                history = await read(_ON_THE_LOOP)
+            except TooMuch:
+                history = await off_the_loop(partial(read, _AT_MOST))
+        except TooMuch:
+            self._too_long = body
+            self.report(
+                EventKind.SKIPPED, 1, dialect.name, f"a request has over {MAX_ENTRIES:,} messages; it passed unread"
+            )
+            return None
         except UNREADABLE:
             return None
         return history if history.document.view.is_for_a_model else None
 
+    async def _read(self, dialect: Dialect, body: bytes, side: Hashable, allowance: Allowance) -> History:
+        read = self.worker.planner.read
+        try:
+            return read(dialect, dialect.open(body, body), self.tenant.digest, side, allowance)
+        except DecodeError:
+            return read(dialect, dialect.open(body, mask(body)), self.tenant.digest, side, allowance)
+
     def is_clients_own(self, request: History) -> bool:
         """Whether a call holds the client's own conversation, and is no side call or another request's."""
-        return bool(self.client and self.client.prefix.format_1_conversation == request.prefix.format_1_conversation)
+        return bool(self.client and self.client.is_same_conversation(request))
 
     def add_reply(self, reply: ReplyReader, request: History) -> None:
         """Once a call has held the client's own conversation, other calls do not count."""
@@ -149,11 +174,18 @@ class RequestContext:
         return self.missed_a_call or not self.vendor_replies()
 
     def report(
-        self, kind: EventKind, count: int = 1, dialect: str = "", detail: str = "", source: Source | None = None
+        self,
+        kind: EventKind,
+        count: int = 1,
+        dialect: str = "",
+        detail: str = "",
+        source: Source | None = None,
+        *,
+        is_repeat: bool = False,
     ) -> None:
         """`source` is for one of several upstream calls that may be under way."""
         self.counts[kind] += count
-        self.worker.report(kind, count, dialect, detail, source or self.source)
+        self.worker.report(kind, count, dialect, detail, source or self.source, is_repeat=is_repeat)
 
     def report_fault(self, error: Exception, doing: str) -> None:
         self.report(EventKind.FAULT, detail=f"{describe(error)} while {doing}; the traffic was passed on")

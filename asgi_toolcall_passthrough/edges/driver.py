@@ -1,28 +1,50 @@
 """One call to a model, from either side. The ledger decides, and this does the reading, writing and reporting."""
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from ..blocking import off_the_loop
 from ..dialects.ids import IdTagger, is_read_by_model
 from ..dialects.turns import Turn
 from ..events import EventKind, logger
-from ..ledger.attempts import Attempts
+from ..ledger.attempts import AS_REMEMBERED, Attempts
 from ..ledger.client_side import ClientSide
 from ..ledger.decision import Decision
 from ..ledger.explain import evidence_lines
-from ..ledger.history import History, long_ids
+from ..ledger.history import History
 from ..ledger.keys import Key, NewRecord
 from ..ledger.matching import Match, ids_to_file
 from ..ledger.origins import Origin
 from ..ledger.records import Kind, Record
 from ..ledger.restore import GIVE_UP_AFTER, Restorer
+from ..ledger.steps import long_ids
 from .context import ClientEdit, RequestContext
-from .losses import Losses, note_reply
+from .losses import Losses, is_repeat, note_reply
 
 _OUTCOMES = frozenset(
     {EventKind.INTACT, EventKind.RESTORED, EventKind.REPLACED, EventKind.WITHHELD, EventKind.AMBIGUOUS}
 )
+
+_DECISIONS_ON_THE_LOOP = 120
+"""They take about 5 ms."""
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _off_the_loop_if_long(
+    method: Callable[Concatenate["ModelCall", P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["ModelCall", P], Coroutine[Any, Any, T]]:
+    """For a method that may go over all turns."""
+
+    @wraps(method)
+    def run(call: "ModelCall", /, *args: P.args, **keywords: P.kwargs) -> Coroutine[Any, Any, T]:
+        if call.history.is_long:
+            return off_the_loop(partial(method, call, *args, **keywords))
+        return method(call, *args, **keywords)
+
+    return run
 
 
 class ModelCall:
@@ -50,8 +72,7 @@ class ModelCall:
         self._attempts: Attempts | None = None
         self._ids_to_file: list[tuple[Record, list[Key]]] = []
         self._source = context.source
-        self._reported_loss: bytes | None = None
-        """None until it is known whether the vendor issues state."""
+        self._reported_loss: bytes = b""
 
     def _client_side(self) -> ClientSide | None:
         client, edit = self.context.client, self.context.client_edit
@@ -79,6 +100,7 @@ class ModelCall:
 
     # Before the reply
 
+    @_off_the_loop_if_long
     async def prepare(self) -> None:
         context, restorer, worker = self.context, self._restorer, self.context.worker
         try:
@@ -92,8 +114,12 @@ class ModelCall:
             context.our_thinking.update(*plan.added_thinking)
 
     async def _decide(self, positions: Sequence[int], earlier: Sequence[Match], trusts_cache: bool) -> list[Decision]:
-        if not positions:
-            return []
+        job = partial(self._look_up_and_decide, positions, earlier, trusts_cache)
+        return await (off_the_loop(job) if len(positions) > _DECISIONS_ON_THE_LOOP else job())
+
+    async def _look_up_and_decide(
+        self, positions: Sequence[int], earlier: Sequence[Match], trusts_cache: bool
+    ) -> list[Decision]:
         restorer, conversation = self._restorer, self._restorer.conversation
         # This may be the client's retry after another worker has met a refusal inside a stream.
         may_be_retry = self.history.document.view.stream
@@ -105,13 +131,13 @@ class ModelCall:
         return decisions
 
     def _may_have_records(self) -> bool:
-        records = self.context.records
-        return records.has_marker(Kind.ISSUED) or records.has_marker(Kind.SHOWN) or records.has_missed_a_read
+        return self.context.records.has_any() or self.context.records.has_missed_a_read
 
     def wants_error(self, status: int) -> bool:
         return bool(self._attempts and self._attempts.wants_error(status))
 
-    def retry(self, status: int, error: bytes) -> bool:
+    @_off_the_loop_if_long
+    async def retry(self, status: int, error: bytes) -> bool:
         """Whether `body` is now something else that is worth sending."""
         if self._attempts is None:
             return False
@@ -127,6 +153,7 @@ class ModelCall:
         self.context.report_fault(fault, doing)
         self._attempts = None
 
+    @_off_the_loop_if_long
     async def conclude(self, status: int) -> None:
         """The last answer has come. Report what was done, and store what was learnt."""
         context, attempts, is_accepted = self.context, self._attempts, 200 <= status < 300
@@ -159,17 +186,21 @@ class ModelCall:
                 logger.debug("%s (%s)", line, self._source)
 
     def _report_one(self, kind: EventKind, count: int, detail: str = "") -> None:
-        self.context.report(kind, count, self.history.dialect.name, detail, self._source)
+        # Clients try a refused request again and again.
+        is_known = kind is EventKind.REFUSED and is_repeat(self.context, (self.history.inputs[0], detail))
+        is_known |= detail == AS_REMEMBERED
+        self.context.report(kind, count, self.history.dialect.name, detail, self._source, is_repeat=is_known)
 
     def _explain_losses(self) -> str:
-        return Losses(self.context, self._restorer, self._attempts.first_plan).explain() if self._attempts else ""
+        assert self._attempts
+        return Losses(self.context, self._restorer, self._attempts.first_plan, vendor_has_state=True).explain()
 
-    def _report_losses(self) -> bytes:
-        """For a vendor that issues state. Returns what the reply's record is to say of it."""
+    def _report_losses(self, *, vendor_has_state: bool) -> bytes:
+        """Returns what the reply's record is to say of them."""
         attempts = self._attempts
-        if not (attempts and attempts.plan.without_state):
+        if not (attempts and attempts.plan.decisions):
             return b""
-        losses = Losses(self.context, self._restorer, attempts.plan)
+        losses = Losses(self.context, self._restorer, attempts.plan, vendor_has_state=vendor_has_state)
         if not losses.positions:
             return b""
         is_news, mark = losses.take_as_reported()
@@ -187,6 +218,7 @@ class ModelCall:
         self.context.worker.planner.forget_plan(self._restorer)
         await self.context.records.save(remedies, self._kind)
 
+    @_off_the_loop_if_long
     async def note_late_refusal(self, error: bytes) -> bool:
         """Whether it is a known one, for which the client's retry has a remedy."""
         attempts = self._attempts
@@ -201,6 +233,7 @@ class ModelCall:
         self._report_one(EventKind.REFUSED, 1, detail)
         return True
 
+    @_off_the_loop_if_long
     async def note_crash(self) -> None:
         """The app failed before it called upstream, perhaps on what edge 1 added. Edge 2 can add that instead."""
         try:
@@ -213,8 +246,12 @@ class ModelCall:
     # The reply
 
     def tagger(self) -> IdTagger:
-        histories = [each.call_ids for each in {self.history, self.context.client} if each]
-        return IdTagger(histories, issues_state=self.expects_state, is_on=self.context.worker.tag_ids)
+        histories = [each for each in (self.history, self.context.client) if each]
+        return IdTagger(
+            lambda call_id: any(call_id in each.call_ids for each in histories),
+            issues_state=self.expects_state,
+            is_on=self.context.worker.tag_ids,
+        )
 
     @property
     def expects_state(self) -> bool:
@@ -224,19 +261,22 @@ class ModelCall:
 
     @property
     def _parent(self) -> int:
-        return self._attempts.plan.last_stamp if self._attempts else 0
+        return self._attempts.plan.last_stamp() if self._attempts else 0
 
     def new_record(self, kind: Kind, turn: Turn, **more: Any) -> NewRecord:
         """For a turn of the reply."""
         more = {"parent": self._parent, "after_remedy": bool(self._attempts and self._attempts.remedied)} | more
         return self._restorer.conversation.new_record(kind, len(self.history.turns), turn, self.origin, **more)
 
+    @_off_the_loop_if_long
     async def record(self, turns: Sequence[Turn], model: str = "") -> None:
         """Store what the vendor issued. `model` is what the reply calls it, for want of a tapped call."""
+        if not turns:
+            return
         context = self.context
         for turn in turns:
             context.claim.issued_ids.update(long_ids(turn))
-            note_reply(context, self.history.prefix, turn)
+            note_reply(context, self.history.inputs[-1], turn)
         with_fields = [
             turn for turn in turns if turn.fields or any(is_read_by_model(call.id, call.name) for call in turn.calls)
         ]
@@ -244,10 +284,10 @@ class ModelCall:
         # A vendor that never issues a field costs no write.
         if len(with_fields) < len(turns) and not (self.expects_state or await context.records.read_marker(self._kind)):
             turns = with_fields
+        if not self._reported_loss:
+            self._reported_loss = self._report_losses(vendor_has_state=bool(turns))
         if not turns:
             return
-        if self._reported_loss is None:
-            self._reported_loss = self._report_losses()
         last = self._attempts.plan.decisions[-1:] if self._attempts else []
         reverts = last[0].reverts if last and last[0].reverts >= GIVE_UP_AFTER else 0
         is_own = self._is_upstream and context.is_clients_own(self.history)

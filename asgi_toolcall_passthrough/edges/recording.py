@@ -2,9 +2,9 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 
+from ..blocking import run_blocking
 from ..dialects.reader import ReplyReader
 from ..dialects.turns import Turn
-from ..stores.guard import run_blocking
 from ..wire.codings import Decompress
 from .driver import ModelCall
 

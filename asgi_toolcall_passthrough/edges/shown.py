@@ -13,9 +13,9 @@ from xxhash import xxh3_64
 
 from ..dialects.turns import Turn
 from ..events import EventKind
-from ..ledger.history import long_ids, reply_digest
 from ..ledger.keys import Key, NewRecord, id_key
 from ..ledger.records import Kind, Record, call_positions
+from ..ledger.steps import long_ids, reply_digest
 from ..wire.codings import Decompress
 from .driver import ModelCall
 from .recording import Recording

@@ -110,7 +110,7 @@ async def _prepare(binding: Binding, request: ClientRequest[R]) -> tuple[ModelCa
             if Opening.of(body).is_for_a_model:
                 context.report(EventKind.SKIPPED, 1, dialect.name, "an upstream request is over max_body_bytes")
             return None
-        history = context.read(dialect, body)
+        history = await context.read(dialect, body, is_upstream=True)
         if history is None or (is_late and not (binding.is_explicit or context.claim.accepts(history))):
             return None
         headers, sign = request.headers(), None
@@ -150,12 +150,12 @@ async def _send_until_settled(call: ModelCall, request: ClientRequest[R], sign: 
             refused = getattr(error, "response", None)
             if not isinstance(status := getattr(refused, "status_code", 0), int) or not status:
                 raise
-            if call.wants_error(status) and call.retry(status, _content_if_read(refused)):
+            if call.wants_error(status) and await call.retry(status, _content_if_read(refused)):
                 continue
             await call.conclude(status)
             raise
         seconds = _HURRIED_SECONDS if status in (429, 500) else _PATIENT_SECONDS
-        if not (call.wants_error(status) and call.retry(status, await request.error_body(response, seconds))):
+        if not (call.wants_error(status) and await call.retry(status, await request.error_body(response, seconds))):
             context.upstream_status = status
             await call.conclude(status)
             return status, response

@@ -1,8 +1,10 @@
 """Decide what a request needs: the loop, only its history translated back, or nothing."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from ..asgi import App, Receive, Scope, Send, send_json, share_routing
+from ..blocking import off_the_loop
 from ..dialects.base import Dialect
 from ..edges.binding import RequestHandle
 from ..edges.callers import name_caller
@@ -35,12 +37,15 @@ class Gateway:
     ) -> None:
         request, first = None, body
         try:
-            history = context.read_client(dialect, body, scope["path"])
+            history = await context.read_client(dialect, body, scope["path"])
             if history and (api := LOOP_APIS.get(dialect.name)):
                 caller = name_caller(scope, history.document.view.end_user, context.tenant.digest)
                 request = LoopRequest(history, api, HiddenRounds(context, history, api, caller))
                 tools = self._tools
-                await request.prepare(by_name(tools(_caller(context, scope))) if callable(tools) else tools)
+                prepare = partial(
+                    request.prepare, by_name(tools(_caller(context, scope))) if callable(tools) else tools
+                )
+                await (off_the_loop(prepare) if history.is_long else prepare())
                 first = request.first_body
         except Refusal as refusal:
             await send_json(send, 400, dialect.error(400, str(refusal)))

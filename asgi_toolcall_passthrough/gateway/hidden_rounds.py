@@ -100,10 +100,11 @@ class HiddenRounds:
         if not shows_searches and not any(map(self._hid_something, matches)):
             return None
         entries: list[Any] = list(document.entries)
-        ends = [*(document.base + placed.extent.start for placed in history.turns[1:]), len(entries)]
+        ranges = history.entry_ranges()
+        ends = [*(each.start for each in ranges[1:]), len(entries)]
         is_changed = False
-        for placed, match, end in reversed(list(zip(history.turns, matches, ends, strict=True))):
-            start, stop = document.base + placed.extent.start, document.base + placed.extent.stop
+        for placed, match, span, end in reversed(list(zip(history.turns, matches, ranges, ends, strict=True))):
+            start, stop = span.start, span.stop
             own = entries[start:stop]
             if self._hid_something(match) or (shows_searches and any(mark in bytes(entry) for entry in own)):
                 try:

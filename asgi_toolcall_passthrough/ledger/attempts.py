@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from msgspec.structs import replace
 
 from ..dialects.refusals import Complaint, Fault, read_complaint
-from ..events import AS_REMEMBERED, EventKind
+from ..events import EventKind
 from .explain import explain_refusal
 from .fields import digest_fields
 from .keys import NewRecord
@@ -14,6 +14,8 @@ from .records import Kind
 from .recovery import RefusedTurn, Remedy, prescribe
 from .restore import Restorer
 
+AS_REMEMBERED = "as remembered"
+"""The detail for a remedy that an earlier request has found, and warned of."""
 _MAX_REMEDIES = 2
 _CHANGES = (EventKind.RESTORED, EventKind.REPLACED, EventKind.CARRIED, EventKind.REMOVED, EventKind.RECOVERED)
 _BAD_REQUEST = frozenset({400, 422})
@@ -114,17 +116,18 @@ class Attempts:
     # Other bodies
 
     def _prescribed(self, complaint: Complaint) -> dict[int, Remedy]:
-        history, base = self._restorer.history, self._restorer.history.document.base
+        history = self._restorer.history
+        first_current, ranges = history.after_last_user_message(), history.entry_ranges()
         turns = [
             RefusedTurn(
-                placed.turn,
+                history.turns[position].turn,
                 decision.fields,
                 decision.recorded,
-                range(base + placed.extent.start, base + placed.extent.stop),
-                is_current=placed.user_turn == history.user_turn,
+                ranges[position],
+                is_current=position >= first_current,
                 is_foreign=decision.other_origin is not None,
             )
-            for placed, decision in zip(history.turns, self.plan.decisions, strict=True)
+            for position, decision in enumerate(self.plan.decisions)
         ]
         if complaint.fault is not Fault.UNLISTED:
             self._complaint = self._complaint or complaint
@@ -139,7 +142,7 @@ class Attempts:
             decision.thinking_off |= remedy.thinking_off
             decision.new_ids = {**decision.new_ids, **remedy.new_ids}
             decisions[position] = self._restorer.writer.written(position, decision)
-        if not self._try(Plan().extended(self._restorer, decisions)):
+        if not self._try(Plan(decisions)):
             return False
         self._remedies_tried += 1
         self.remedied |= remedies.keys()
@@ -151,17 +154,18 @@ class Attempts:
         if not self.has_additions:
             return False
         restorer, first = self._restorer, self.first_plan
+        reverts = 1 + max((each.reverts for each in first.decisions), default=0)
         decisions = [
-            restorer.writer.written(position, restorer.reverted(position, decision, first.reverts + 1))
+            restorer.writer.written(position, restorer.reverted(position, decision, reverts))
             for position, decision in enumerate(first.decisions)
         ]
-        if not self._try(Plan().extended(restorer, decisions)):
+        if not self._try(Plan(decisions)):
             return False
         self._is_reverted = True
         self.remedied = {
             position
             for position, (old, new) in enumerate(zip(first.decisions, decisions, strict=True))
-            if (old.patch, old.thinking_off) != (new.patch, new.thinking_off)
+            if (old.edits, old.thinking_off) != (new.edits, new.thinking_off)
         }
         return True
 

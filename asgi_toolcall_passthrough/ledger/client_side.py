@@ -10,6 +10,7 @@ from ..dialects.turns import Field
 from ..wire.values import dump, parse
 from .decision import Decision
 from .history import History, opening_pieces
+from .steps import entries_of
 
 
 class ClientSide(Struct, frozen=True):
@@ -35,7 +36,8 @@ class ClientSide(Struct, frozen=True):
         texts: set[str] = set()
         for position in positions:
             if added := self.added_to(position):
-                entries = self.history.document.entries_in(self.history.turns[position].extent)
+                place = self.history.turns[position].place
+                entries = entries_of(self.history.text_at(position, place), place)
                 own = _all_text([parse(entry) for entry in entries])
                 spelled = (form for field in added for text in texts_of(field) for form in _spellings(text))
                 texts |= {text for text in spelled if text not in own}

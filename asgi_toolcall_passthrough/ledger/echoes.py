@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 from ..dialects.ids import tag_in
-from .history import History, HistoryTurn
+from .history import History
+from .steps import Step
 
 
 def find_echoes(upstream: History, client: History) -> Sequence[int | None]:
@@ -13,7 +14,7 @@ def find_echoes(upstream: History, client: History) -> Sequence[int | None]:
         return range(len(upstream.turns))
     echoes: list[int | None] = [None] * len(upstream.turns)
     # If the proxy added or dropped turns that say the same, only ids can tell which is which.
-    identities: list[Callable[[bytes, HistoryTurn], Hashable]] = [
+    identities: list[Callable[[bytes, Step], Hashable]] = [
         lambda reply, each: (reply, each.turn.calls),
         lambda reply, _: reply,
     ]
@@ -26,7 +27,7 @@ def find_echoes(upstream: History, client: History) -> Sequence[int | None]:
     return echoes
 
 
-def _positions_by(identity: Callable[[bytes, HistoryTurn], Hashable], history: History) -> dict[Hashable, list[int]]:
+def _positions_by(identity: Callable[[bytes, Step], Hashable], history: History) -> dict[Hashable, list[int]]:
     positions = defaultdict(list)
     for position, key in enumerate(map(identity, history.replies, history.turns)):
         positions[key].append(position)

@@ -82,7 +82,7 @@ def _reason(restorer: Restorer, position: int, decision: Decision, clues: Clues)
     if not restorer.is_upstream:
         return "no tap saw the upstream call, and the client was not shown it under this model name"
     if restorer.is_same_family(record):
-        return f"it was issued by {record.origin}, and the history has changed since (see same_origin)"
+        return f"it was issued by {record.origin}, and the history has changed since (see the option `same_origin`)"
     return f"it was issued by {record.origin}, another family of models"
 
 
@@ -90,7 +90,7 @@ def _why_no_record(clues: Clues, *, has_long_id: bool) -> str:
     if clues.recorded_for and clues.recorded_for != clues.tenant:
         return (
             f"it was recorded for tenant {clues.recorded_for}, and this request comes from tenant {clues.tenant}, "
-            "so the API key has changed, or whatever else names the tenant (see tenant)"
+            "so the API key has changed, or whatever else names the tenant (see the option `tenant`)"
         )
     if clues.store_failed:
         return "the store is failing"
@@ -98,13 +98,13 @@ def _why_no_record(clues: Clues, *, has_long_id: bool) -> str:
         return "a record is damaged"
     if clues.recorded_for:
         is_gone = "its record has left the store, by age, size or a purge"
-        return is_gone if has_long_id else f"it has no long id and the system prompt has changed, or {is_gone}"
+        return is_gone if has_long_id else f"it has no long id and the client changed what came before, or {is_gone}"
     if not clues.tenant_has_records:
         return (
             "this tenant has no records for this model, so its API key or the secret has changed, "
             "the store is new, or the conversation began elsewhere"
         )
-    elsewhere = "it was made elsewhere or under another API key, or its record has expired"
+    elsewhere = "it was made elsewhere or under another API key or secret, or the store has lost or dropped it"
     if has_long_id:
         return f"no record has its id, so {elsewhere}"
     return f"it has no long id and no record fits, so the client has changed it or what came before, or {elsewhere}"

@@ -1,178 +1,38 @@
-"""Read a request's history into assistant turns, each with digests of what came before it."""
+"""A request's history: the system prompt that opens it, its steps, and a digest of what comes before each turn."""
 
 import threading
 from collections.abc import Sequence
-from copy import copy
-from typing import Any
+from functools import cached_property
+from itertools import accumulate, islice
+from typing import NamedTuple
 
 from cachetools import LRUCache, cached
-from msgspec import Raw, Struct, field
+from msgspec import Raw, Struct
 from xxhash import xxh3_128_digest
 
 from ..dialects.base import Dialect, Role
-from ..dialects.ids import long_id, tag_in, without_tag
-from ..dialects.turns import Turn, content_pieces
-from ..wire.document import Document, Extent, Span
-from ..wire.values import UNREADABLE, parse
+from ..dialects.turns import content_pieces
+from ..wire.document import Document
 from .dates import without_dates
+from .steps import Place, Step, digest, read_entry, read_steps
 
-_SEPARATOR = b"\xff"  # not in UTF-8
-
-
-def digest(pieces: Sequence[bytes], seed: int = 0) -> bytes:
-    return xxh3_128_digest(_SEPARATOR.join(pieces), seed)
+_LONG_TURNS, _LONG_BYTES = 1000, 4_000_000
 
 
-def reply_digest(turn: Turn) -> bytes:
-    """What a turn says, whatever its ids. Clients change the case of a name, and proxies drop the text beside calls."""
-    return digest([call.name.lower().encode() + call.arguments for call in turn.calls]) if turn.calls else turn.text
+class TooMuch(Exception):
+    """A history is over the allowance. Next to nothing of it has been read."""
 
 
-def long_ids(turn: Turn) -> tuple[str, ...]:
-    return tuple([found for call in turn.calls if (found := long_id(call.id, call.name))])
+class Allowance(NamedTuple):
+    """How much of a history may be read, and how many entries it may have in all."""
 
+    entries: int
+    bytes: float
+    total_entries: int
 
-class Prefix(Struct, frozen=True, gc=False):
-    """Digests of what comes before a turn, without the system prompt that opens the history."""
-
-    everything: bytes
-    messages: bytes
-    """Of the entries since the turn before."""
-    prompts: bytes
-    """The same, without tools' results."""
-    format_1_conversation: bytes
-    format_1_system: bytes
-
-
-class Result(Struct, frozen=True, gc=False):
-    """An entry that answers calls."""
-
-    extent: Extent
-    has_tag: bool
-
-
-class HistoryTurn(Struct, frozen=True, eq=False, gc=False):
-    turn: Turn
-    extent: Extent
-    prefix: Prefix
-    user_turn: int
-    """How many user messages come before it."""
-    has_tag: bool
-    results_before: tuple[Result, ...]
-    """Those since the turn before."""
-
-
-class Entry(Struct, gc=False):
-    role: Role
-    content: list[Any]
-    has_tag: bool = False
-
-
-def read_entry(dialect: Dialect, raw: Raw) -> Entry:
-    try:
-        value = parse(raw)
-        role, content = dialect.read_entry(value)
-    except UNREADABLE:  # judging a malformed entry is the vendor's job
-        return Entry(Role.TOOL, [bytes(raw)])
-    if role is Role.USER or role is Role.SYSTEM:
-        return Entry(role, content)
-    try:
-        return Entry(role, content, any(tag_in(each) for each in dialect.ids_in(value).values() if each))
-    except UNREADABLE:
-        return Entry(role, content)
-
-
-class HistoryReader(Struct, eq=False):
-    """Takes entries in order. Their positions count from the first that is not part of the opening system prompt."""
-
-    seed: int
-    everything: bytes
-    format_1_conversation: bytes
-    format_1_system: bytes = b""
-    messages: bytes = b""
-    prompts: bytes = b""
-    position: int = 0
-    user_turn: int = 0
-    has_fields: bool = False
-    last_words: bytes = b""
-    """How the last user message starts."""
-    results: list[Result] = field(default_factory=list)
-    """Those since the last turn."""
-    turns: list[HistoryTurn] = field(default_factory=list)
-    replies: list[bytes] = field(default_factory=list)
-    """The `reply_digest` of each turn."""
-    long_ids: list[tuple[str, ...]] = field(default_factory=list)
-    """Those of each turn."""
-    call_ids: set[str] = field(default_factory=set)
-    """Those of all turns, without their tags."""
-    echoed_bytes: int = 0
-    """The size of the turns that came with fields."""
-
-    def copy(self) -> "HistoryReader":
-        reader = copy(self)
-        reader.results, reader.turns, reader.replies = self.results.copy(), self.turns.copy(), self.replies.copy()
-        reader.long_ids, reader.call_ids = self.long_ids.copy(), self.call_ids.copy()
-        return reader
-
-    def prefix(self) -> Prefix:
-        """Of the turn that would come next."""
-        everything = xxh3_128_digest(self.everything + self.messages, self.seed)
-        return Prefix(everything, self.messages, self.prompts, self.format_1_conversation, self.format_1_system)
-
-    def take(self, dialect: Dialect, raws: Sequence[Raw], entries: Sequence[Entry], spans: Sequence[Span]) -> None:
-        first = 0
-        for at, entry in enumerate(entries):
-            goes_on = dialect.joins_entries and at + 1 < len(entries) and entries[at + 1].role is Role.ASSISTANT
-            if entry.role is Role.ASSISTANT and goes_on:
-                continue
-            extent = Extent(self.position + first, self.position + at + 1, (spans[first][0], spans[at][1]))
-            if entry.role is Role.ASSISTANT:
-                self._take_turn(dialect, raws[first : at + 1], entries[first : at + 1], extent)
-            else:
-                self._take_message(entry, extent)
-            first = at + 1
-        self.position += len(entries)
-
-    def _take_message(self, entry: Entry, extent: Extent) -> None:
-        role, seed = entry.role, self.seed
-        if role is Role.SYSTEM:
-            self.format_1_system = digest([self.format_1_system, *entry.content], seed)
-        elif role is Role.USER:
-            self.user_turn += 1
-            self.last_words = entry.content[0][:256] if entry.content else b""
-        else:
-            self.results.append(Result(extent, entry.has_tag))
-        for piece in entry.content or (b"",):  # piece by piece, as APIs group them differently
-            if role is Role.SYSTEM:
-                piece = without_dates(piece)
-            else:
-                self.format_1_conversation = xxh3_128_digest(self.format_1_conversation + piece, seed)
-            self.messages = xxh3_128_digest(self.messages + piece, seed)
-            if role is not Role.TOOL:
-                self.prompts = xxh3_128_digest(self.prompts + piece, seed)
-
-    def _take_turn(self, dialect: Dialect, raws: Sequence[Raw], entries: Sequence[Entry], extent: Extent) -> None:
-        seed = self.seed
-        try:
-            turn = dialect.read_turn([part for entry in entries for part in entry.content])
-        except UNREADABLE:  # judging a malformed turn is the vendor's job
-            self.messages = digest([self.messages, *map(bytes, raws)], seed)
-            self.format_1_conversation = digest([self.format_1_conversation, *map(bytes, raws)], seed)
-            self.results.append(Result(extent, any(entry.has_tag for entry in entries)))
-            return
-        prefix, reply, has_tag = self.prefix(), reply_digest(turn), any(entry.has_tag for entry in entries)
-        self.turns.append(HistoryTurn(turn, extent, prefix, self.user_turn, has_tag, tuple(self.results)))
-        self.replies.append(reply)
-        self.long_ids.append(long_ids(turn))
-        if turn.fields:
-            self.has_fields = True
-            self.echoed_bytes += extent.span[1] - extent.span[0]
-        self.everything = xxh3_128_digest(prefix.everything + reply + turn.text, seed)
-        self.messages, self.prompts, self.results = b"", b"", []
-        self.call_ids.update([without_tag(call.id) for call in turn.calls])
-        for call in turn.in_format_1().calls:
-            chained = (self.format_1_conversation, call.name.encode(), call.arguments)
-            self.format_1_conversation = digest(chained, seed)
+    def check(self, *, entries: int = 0, size: int = 0, total_entries: int = 0) -> None:
+        if entries > self.entries or size > self.bytes or total_entries > self.total_entries:
+            raise TooMuch
 
 
 class Opening(Struct, frozen=True):
@@ -209,30 +69,106 @@ def _undated(exact: bytes, pieces: Sequence[bytes], seed: int) -> bytes:
 
 
 class History:
-    """A request that has been read to its end. Nothing changes it after that."""
+    """A request that has been read to its end. A turn's *position* counts from 0, and the reply's comes last.
 
-    def __init__(self, dialect: Dialect, document: Document, opening: Opening, reader: HistoryReader) -> None:
-        self.dialect, self.document, self.opening = dialect, document, opening
-        self.turns, self.replies, self.long_ids = reader.turns, reader.replies, reader.long_ids
-        self.call_ids, self.has_fields, self.user_turn = reader.call_ids, reader.has_fields, reader.user_turn
-        self.last_results, self.last_words = reader.results, reader.last_words
-        self.prefix = reader.prefix()
-        """What comes before the reply."""
+    The first step has no turn. So `steps[position]` holds what comes just before the turn at that position.
+    """
+
+    def __init__(
+        self,
+        dialect: Dialect,
+        document: Document,
+        opening: Opening,
+        start: int,
+        steps: list[Step],
+        seed: int,
+        first_inputs: Sequence[bytes] = (),
+    ) -> None:
+        """`start` is the offset of the first step. `first_inputs` are those of `inputs` that are known already."""
+        self.dialect, self.document, self.opening, self.steps, self.seed = dialect, document, opening, steps, seed
+        self.turns = turns = steps[1:]
+        self.offsets = list(accumulate([step.size for step in steps], initial=start))
+        """Of each step, and of the end."""
+        self.replies = [step.reply for step in turns]
+        self.long_ids = [step.long_ids for step in turns]
+        self.continues = str(document.view.continues).encode()
+        """Names the history that the vendor keeps."""
+        self.inputs = self._digest_inputs(first_inputs)
+        """For each position, a digest of all that comes before it, but for the opening."""
+        self.format_1_inputs: list[tuple[bytes, bytes]] = []
+        """The same as store format 1 has it, as far as `format_1.py` has been asked for it."""
+        self.is_continued = False
+        """This process is known to have served the conversation before."""
+
+    def _digest_inputs(self, known: Sequence[bytes]) -> list[bytes]:
+        seed = self.seed
+        inputs = list(known) or [xxh3_128_digest(self.continues + self.steps[0].messages, seed)]
+        last = inputs[-1]
+        for step in islice(self.steps, len(inputs), None):
+            last = xxh3_128_digest(xxh3_128_digest(last + step.reply + step.turn.text, seed) + step.messages, seed)
+            inputs.append(last)
+        return inputs
+
+    @property
+    def is_long(self) -> bool:
+        """Whether going over all of it could hold the event loop for more than a few milliseconds."""
+        return len(self.turns) > _LONG_TURNS or len(self.document.text) > _LONG_BYTES
+
+    def has_fields(self) -> bool:
+        return any(step.turn.fields for step in self.turns)
+
+    @cached_property
+    def call_ids(self) -> set[str]:
+        """As the vendor knows them, without their tags."""
+        return {call_id for step in self.turns for call_id in step.untagged_ids}
+
+    def is_same_conversation(self, other: "History") -> bool:
+        """In any two APIs, and whatever their system messages."""
+        return self is other or self._checksum() == other._checksum()
+
+    def _checksum(self) -> tuple[bytes, int]:
+        return self.continues, sum([step.checksum for step in self.steps])
+
+    def after_last_user_message(self) -> int:
+        """The first position that no user message follows."""
+        for position in range(len(self.turns), 0, -1):
+            if self.steps[position].user_words is not None:
+                return position
+        return 0
+
+    @cached_property
+    def last_words(self) -> bytes:
+        """How the last user message starts."""
+        return self.steps[self.after_last_user_message()].user_words or b""
+
+    def entry_ranges(self) -> list[range]:
+        """For each turn, which of the document's entries it is."""
+        firsts = accumulate([step.entry_count for step in self.steps], initial=self.opening.entry_count)
+        return [range(at, at + step.place.count) for at, step in zip(islice(firsts, 1, None), self.turns, strict=False)]
+
+    def text_at(self, position: int, place: Place) -> bytes:
+        """The bytes at a place in the step of this turn. The first step is that of position -1."""
+        offset = self.offsets[position + 1]
+        return self.document.text[offset + place.start : offset + place.stop]
 
 
 def seed_for(tenant: bytes) -> int:
     return int.from_bytes(tenant[:8])
 
 
-def start_reading(dialect: Dialect, document: Document, seed: int) -> tuple[Opening, HistoryReader, list[Span]]:
-    """Read the opening, and find the spans of the entries after it."""
-    opening = read_opening(dialect, document, document.entries, seed)
-    continues = str(document.view.continues).encode()
-    return opening, HistoryReader(seed, continues, continues), document.locate(opening.entry_count)
+def read_first_steps(
+    dialect: Dialect, document: Document, raws: Sequence[Raw], ends: Sequence[int], seed: int
+) -> tuple[Opening, int, list[Step]]:
+    """Read entries from the first one on. Returns the opening, the offset of the first step, and the steps."""
+    opening = read_opening(dialect, document, raws, seed)
+    count = opening.entry_count
+    start = ends[count - 1] if count else document.start
+    return opening, start, read_steps(dialect, raws[count:], start, ends[count:], seed)
 
 
-def read_history(dialect: Dialect, document: Document, tenant: bytes) -> History:
-    opening, reader, spans = start_reading(dialect, document, seed_for(tenant))
-    raws = document.entries[opening.entry_count :]
-    reader.take(dialect, raws, [read_entry(dialect, raw) for raw in raws], spans)
-    return History(dialect, document, opening, reader)
+def read_whole(
+    dialect: Dialect, document: Document, seed: int, allowance: Allowance
+) -> tuple[Opening, int, list[Step]]:
+    allowance.check(size=len(document.text))
+    allowance.check(entries=len(document.entries))
+    return read_first_steps(dialect, document, document.entries, document.locate(), seed)

@@ -14,14 +14,17 @@ from msgspec import Struct
 
 from ..dialects.ids import tag_in
 from ..dialects.turns import Turn
-from .history import History, Prefix, digest, long_ids, reply_digest
+from . import format_1
+from .history import History
 from .origins import Origin
 from .records import Format1Input, Kind, Record, new_stamp
+from .steps import digest, long_ids, reply_digest
 
 Key = tuple[object, ...]
 
 _ANCHOR_REACH = 256
 """How many turns back an anchor can be."""
+_NO_FORMAT_1_INPUT = Format1Input(b"", b"")
 
 
 class Anchor(Struct, frozen=True, gc=False):
@@ -42,6 +45,7 @@ class Lookup(Struct, gc=False):
     anchor: Anchor | None = None
     by_input: Sequence[Key] = ()
     by_format_1_rules: Sequence[Key] = ()
+    """Only for a turn that may be older than today's keys."""
 
     def all_keys(self) -> list[Key]:
         by_anchor = [self.anchor.key] if self.anchor else []
@@ -58,9 +62,9 @@ def id_key(long_id: str) -> Key:
     return "call", long_id
 
 
-def id_keys(ids: Sequence[str]) -> list[Key]:
+def id_keys(ids: Sequence[str]) -> tuple[Key, ...]:
     """Any one id finds the turn, so two are enough to look for. The last is the client's, if that differs."""
-    return [id_key(ids[0]), id_key(ids[-1])] if len(ids) > 1 else [id_key(each) for each in ids]
+    return (id_key(ids[0]), id_key(ids[-1])) if len(ids) > 1 else tuple(map(id_key, ids))
 
 
 def reply_id_key(reply_id: str) -> Key:
@@ -78,11 +82,11 @@ class Conversation:
         ids, turn = self.ids[position], self.history.turns[position].turn
         if ids and tag_in(ids[0]):  # we issued it, so no other key can know better
             return Lookup(position, id_keys(ids))
-        by_id = id_keys(ids) + [("id", call.id, call.name) for call in turn.calls[:1] if call.id in ids]  # format 1
+        by_id = id_keys(ids)
+        if turn.calls and (call := turn.calls[0]).id in ids:
+            by_id += (("id", call.id, call.name),)  # format 1
         by_input = self._input_keys(position, self.history.replies[position])
-        return Lookup(
-            position, by_id, self._anchor(position), by_input, self._format_1_keys(position, turn.in_format_1())
-        )
+        return Lookup(position, by_id, self._anchor(position), by_input)
 
     def new_record(self, kind: Kind, position: int, turn: Turn, origin: Origin, **more: Any) -> NewRecord:
         ids = self.ids[position] if position < len(self.ids) else long_ids(turn)
@@ -92,7 +96,7 @@ class Conversation:
             new_stamp(),
             origin,
             self.history.dialect.name,
-            self.format_1_input(position),
+            _NO_FORMAT_1_INPUT,
             turn.calls,
             turn.fields,
             reply=reply,
@@ -106,26 +110,21 @@ class Conversation:
         return NewRecord(record, list(dict.fromkeys([*keys, *map(id_key, ids[1:-1])])))
 
     def input(self, position: int) -> bytes:
-        return digest((self.history.opening.undated, self._prefix(position).everything))
+        return digest((self.history.opening.undated, self.history.inputs[position]))
 
     def is_input_of(self, record: Record, position: int) -> bool:
         """Whether the record was made in the very conversation that comes before this turn."""
         if record.input:
             return record.input == self.input(position)
-        return record.format_1_input == self.format_1_input(position)
+        return record.format_1_input == format_1.input_of(self.history, position)
 
-    def format_1_input(self, position: int) -> Format1Input:
-        prefix = self._prefix(position)
-        return Format1Input(prefix.format_1_conversation, self.history.opening.exact + prefix.format_1_system)
+    def format_1_keys(self, position: int) -> tuple[Key, ...]:
+        return format_1.content_keys(self.history, position, self.ids[position])
 
-    def _prefix(self, position: int) -> Prefix:
-        turns = self.history.turns
-        return turns[position].prefix if position < len(turns) else self.history.prefix
-
-    def _input_keys(self, position: int, reply: bytes) -> list[Key]:
+    def _input_keys(self, position: int, reply: bytes) -> tuple[Key, ...]:
         key = ("input", self.input(position), reply)
         # Everyone may ask the same question, and push a caller's own record out of the shared key's list.
-        return [key, (*key, self._caller)] if self._caller else [key]
+        return (key, (*key, self._caller)) if self._caller else (key,)
 
     def _anchor(self, position: int) -> Anchor | None:
         start = max(0, position - _ANCHOR_REACH)
@@ -134,21 +133,10 @@ class Conversation:
         at = position - 1
         while not self.ids[at]:
             at -= 1
-        since = [self._prefix(each) for each in range(at + 1, position + 1)]
+        since = self.history.steps[at + 1 : position + 1]
         return Anchor(
             at,
             ("anchor", self.ids[at][-1], digest(self.history.replies[at + 1 : position])),
-            digest([prefix.messages for prefix in since]),
-            digest([self.history.opening.undated, *[prefix.prompts for prefix in since]]),
+            digest([step.messages for step in since]),
+            digest([self.history.opening.undated, *[step.prompts for step in since]]),
         )
-
-    def _format_1_keys(self, position: int, turn: Turn) -> list[Key]:
-        """The best first. No new record is filed under these."""
-        conversation, system = self.format_1_input(position)
-        content = tuple([(call.name, call.arguments) for call in turn.calls]) or turn.text
-        short_ids = [call for call in turn.calls[:1] if call.id and call.id not in self.ids[position]]
-        return [
-            ("content", content, conversation, system),
-            *[("short id", call.id, call.name, call.arguments) for call in short_ids],
-            ("content", content, conversation),
-        ]

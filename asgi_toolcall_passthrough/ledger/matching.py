@@ -1,6 +1,6 @@
 """Choose each turn's record among those that its keys lead to. A wrong value is worse than none, so nothing guesses."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from enum import Enum, auto
 from typing import TypeVar
 
@@ -13,10 +13,15 @@ from .keys import Anchor, Conversation, Key, Lookup, id_key
 from .records import Kind, Record, call_positions
 
 T = TypeVar("T")
-Found = Mapping[Key, Sequence[Record]]
-"""The records under each key, newest first."""
 _NEWEST_TURNS = 4
 """Only their ids are filed: some proxies make up new ids for all turns on every request."""
+
+
+class Found(dict[Key, Sequence[Record]]):
+    """The records under each key that has any, newest first."""
+
+    def __missing__(self, key: Key) -> Sequence[Record]:
+        return ()
 
 
 class Evidence(Enum):
@@ -41,6 +46,8 @@ class Match(Struct, frozen=True, gc=False):
     """No record that is written later could be a better choice."""
     vouches_for_id: bool = False
     """Its long id stands for this turn alone, and is not, say, a fixed one in a prompt's example."""
+    is_by_id_alone: bool = False
+    """What stands around the turn had no part in the choice."""
 
 
 class _Fit(Struct, gc=False):
@@ -51,6 +58,7 @@ class _Fit(Struct, gc=False):
     is_tie: bool
     may_have_more: bool = False
     """The key's list is full, so older records may have left it."""
+    is_by_id_alone: bool = False
 
 
 def named_by_id(records: Iterable[Record], ids: Sequence[str], kinds: Set[Kind]) -> list[Record]:
@@ -61,7 +69,9 @@ def named_by_id(records: Iterable[Record], ids: Sequence[str], kinds: Set[Kind])
 
 
 def _has_id(record: Record, ids: Sequence[str]) -> bool:
-    return bool(record.calls) and (record.calls[0].id == ids[0] or not call_positions(record).keys().isdisjoint(ids))
+    return bool(record.calls) and (
+        record.calls[0].id.endswith(ids[0]) or not call_positions(record).keys().isdisjoint(ids)
+    )
 
 
 def is_enough(records: Sequence[Record], conversation: Conversation, position: int, kinds: Set[Kind]) -> bool:
@@ -73,6 +83,16 @@ def is_enough(records: Sequence[Record], conversation: Conversation, position: i
     return any(record.kind is Kind.ISSUED for record in own) or (
         Kind.ROUNDS not in kinds and any(record.input == conversation.input(position) for record in own)
     )
+
+
+def has_current_record(conversation: Conversation, lookup: Lookup, found: Found) -> bool:
+    """Whether the turn was recorded under today's keys, so that format 1 can have nothing about it."""
+    records = [record for key in (*lookup.by_id, *lookup.by_input) for record in found[key]]
+    if lookup.anchor:
+        records += [
+            each for each in found[lookup.anchor.key] if each.reply == conversation.history.replies[lookup.position]
+        ]
+    return any(record.input and record.kind is not Kind.REMEDY for record in records)
 
 
 class Matcher:
@@ -142,9 +162,11 @@ class Matcher:
         return _narrowed(records, self._is_preferred)
 
     def _by_own_id(self, position: int, records: Sequence[Record]) -> _Fit:
-        if len(records) > 1:  # one from each side of the proxy, or a field came late, or the id was used again
-            records = self._preferred(records)
-            records = _narrowed(records, lambda record: self._conversation.is_input_of(record, position))
+        records = self._preferred(records)  # there can be one from each side of the proxy
+        if len(records) <= 1:
+            return _Fit(Evidence.OWN_ID, records, is_tie=False, is_by_id_alone=True)
+        # A field came late, or the id was used again.
+        records = _narrowed(records, lambda record: self._conversation.is_input_of(record, position))
         return _Fit(Evidence.OWN_ID, records, not _are_twins(records))
 
     def _by_anchor(self, position: int, anchor: Anchor, *, is_known: bool) -> _Fit:
@@ -170,7 +192,7 @@ class Matcher:
         fits = []
         for key in lookup.by_format_1_rules:
             if records := self._preferred(self._under([key])):
-                is_loose = key is not lookup.by_format_1_rules[0]
+                is_loose = key is not lookup.by_format_1_rules[0] or key[0] == "short id"
                 is_tie = not _are_twins(records) or (is_loose and len(self._found[key]) >= VALUES_PER_KEY)
                 fits.append(_Fit(Evidence.FORMAT_1_LOOSE if is_loose else Evidence.FORMAT_1_INPUT, records, is_tie))
         return fits
@@ -179,7 +201,8 @@ class Matcher:
         if not fits:
             return Match()
         if fits[0].evidence is Evidence.OWN_ID and len(fits[0].records) <= 1:
-            return Match(next(iter(fits[0].records), None), Evidence.OWN_ID, is_final=True, vouches_for_id=True)
+            only, alone = next(iter(fits[0].records), None), fits[0].is_by_id_alone
+            return Match(only, Evidence.OWN_ID, is_final=True, vouches_for_id=True, is_by_id_alone=alone)
         candidates = [(fit, record) for fit in fits for record in fit.records]
         turn = self._conversation.history.turns[position].turn
         pointed_out = [each for each in candidates if each[1].turn_stamp == named]

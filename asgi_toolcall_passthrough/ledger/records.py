@@ -44,6 +44,7 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     origin: Origin
     dialect: str
     format_1_input: Format1Input = field(name="setting")
+    """Only a record of format 1 needs it."""
     calls: tuple[Call, ...]
     fields: tuple[Field, ...]
     parent: int = 0

@@ -7,19 +7,24 @@ is never remembered beyond one request.
 """
 
 import time
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple
 
 from ..events import EventKind
 from ..stores.base import VALUES_PER_KEY, Entry
 from ..stores.guard import GuardedStore
+from . import format_1
 from .cache import Cache
 from .keys import Conversation, Key, Lookup, NewRecord, id_key
-from .matching import Found, is_enough
+from .matching import Found, has_current_record, is_enough
 from .records import Kind, Record
 from .sealing import holds_only_slots, more_slots, name_in, nonce_of, seal, secret_key, unseal
 
 _KEY_OVERHEAD, _RECORD_OVERHEAD = 700, 1500
+_KEYS_PER_READ = 800
+"""A very long history must neither miss the deadline of a read, nor keep others from the store."""
+_REMEMBERED_KEYS = 10_000
+"""By one request. More would lengthen the pauses of Python's garbage collector, which stop every stream."""
 _CACHED_KEYS = 4
 """How many of a new record's keys the cache takes: as many as a lookup uses."""
 
@@ -67,17 +72,19 @@ class Records:
     async def look_up(
         self,
         conversation: Conversation,
-        positions: Iterable[int],
+        positions: Sequence[int],
         kinds: Set[Kind],
         *,
         trusts_cache: bool,
         rereads_last: bool = False,
     ) -> tuple[list[Lookup], Found]:
-        """The records of some turns, in one read at most."""
+        """The records of some turns, in one read as a rule."""
         now, reread = time.monotonic(), len(conversation.ids) - 1 if rereads_last else None
         lookups: list[Lookup] = []
-        found: dict[Key, Sequence[Record]] = {}
+        found = Found()
         wanted: list[Key] = []
+        # Format 1's keys are for turns that have no other record. Asking for them at once spares a second read.
+        reads_ahead = bool(positions) and format_1.are_cheap(conversation.history, positions[-1])
         for position in positions:
             ids = conversation.ids[position]
             cached = self._cached(key := id_key(ids[0])) if ids else None
@@ -88,16 +95,33 @@ class Records:
                     found[key] = records
                     continue
             else:
-                lookups.append(conversation.lookup(position))
+                lookups.append(lookup := conversation.lookup(position))
+                if lookup.by_input and reads_ahead:
+                    wanted += conversation.format_1_keys(position)
             wanted += lookups[-1].all_keys()
-        return lookups, found | await self.read(wanted) if wanted else found
+        if not wanted:
+            return lookups, found
+        found |= await self.read(wanted)
+        old_keys: list[Key] = []
+        for lookup in lookups:
+            if lookup.by_input and not has_current_record(conversation, lookup, found):
+                lookup.by_format_1_rules = conversation.format_1_keys(lookup.position)
+                old_keys += lookup.by_format_1_rules
+        found |= await self.read(old_keys)
+        return lookups, found
 
-    async def read(self, keys: Sequence[Key]) -> dict[Key, Sequence[Record]]:
-        if unread := [key for key in dict.fromkeys(keys) if key not in self._read]:
-            await self._read_store(unread)
-        return {key: self._read[key] for key in keys}
+    async def read(self, keys: Sequence[Key]) -> Found:
+        found = Found()
+        for start in range(0, len(keys), _KEYS_PER_READ):
+            batch = {key: self._read.get(key) for key in keys[start : start + _KEYS_PER_READ]}
+            if unread := [key for key, records in batch.items() if records is None]:
+                batch |= (fresh := await self._read_store(unread))
+                if len(self._read) < _REMEMBERED_KEYS:
+                    self._read |= fresh
+            found |= {key: records for key, records in batch.items() if records}
+        return found
 
-    async def _read_store(self, keys: Sequence[Key]) -> None:
+    async def _read_store(self, keys: Sequence[Key]) -> dict[Key, Sequence[Record]]:
         repository, now = self._repository, time.monotonic()
         secrets = [secret_key(self._tenant, key) for key in keys]
         markers = [kind for kind in (Kind.ISSUED, Kind.SHOWN) if self._must_read_marker(kind, now)]
@@ -109,18 +133,20 @@ class Records:
             if marker:
                 self._cache_marker(kind)
         opened: dict[bytes, _Opened | None] = {}
+        found: dict[Key, Sequence[Record]] = {}
         oldest = now - repository.store.store.max_age
         for position, key in enumerate(keys):
             cached: _Cached | None = repository.cache.get((self._tenant, key))
             known = cached.opened if cached and cached.trusted_until > oldest else ()
             if values is not None and (known or values[position]):
                 known = self._merge(key, secrets[position], values[position], known, opened)
-            self._read[key] = [each.record for each in known] if known else ()
+            found[key] = [each.record for each in known] if known else ()
         if None in opened.values():
             self.has_met_damage = True
             repository.report(
                 EventKind.STORE_FAULT, detail="a record is damaged, or from a later release; it is ignored"
             )
+        return found
 
     def _merge(
         self,
@@ -191,6 +217,10 @@ class Records:
         if kind in self._markers:
             return self._markers[kind]
         return self._repository.cache.get((self._tenant, self._marker_key(kind))) is not None
+
+    def has_any(self) -> bool:
+        """Whether the tenant has records for this model, as far as is known with no read."""
+        return self.has_marker(Kind.ISSUED) or self.has_marker(Kind.SHOWN)
 
     async def read_marker(self, kind: Kind) -> bool:
         if self._must_read_marker(kind, time.monotonic()):

@@ -35,7 +35,7 @@ class Restorer:
         """Of the records that it looks for."""
         self.conversation = Conversation(history, ids_on_either_side(history, client.history if client else None))
         self.writer = Writer(history, takes_tags_off=is_upstream)
-        self.may_carry = bool(client and client.history.has_fields)
+        self.may_carry = bool(client and client.history.has_fields())
         """The client sent fields that the proxy may have dropped."""
         self.may_take_back = bool(client and client.decisions)
         """Edge 1 added fields, before the proxy chose where to send them."""
@@ -86,7 +86,7 @@ class Restorer:
         if record.kind is not Kind.SHOWN or not self._client or (echo := self._echoes[position]) is None:
             return False
         client = self._client.history
-        is_unchanged = client.turns[echo].prefix.everything == self.history.turns[position].prefix.everything
+        is_unchanged = client.inputs[echo] == self.history.inputs[position]
         return (
             is_unchanged
             and Conversation(client, client.long_ids).is_input_of(record, echo)
@@ -113,6 +113,7 @@ class Restorer:
         if record and self.is_upstream and not self._is_own(record):
             decision.other_origin = record.origin
             decision.new_ids = self._ids_for_calls_without(turn, position)
+            decision.depends_on_history |= self.is_same_family(record)
 
         if not self.is_upstream and turn.fields and (added := matcher.about_turn(lookup, Kind.ADDED)):
             slots = {field.slot for field in issued_for(turn, added[0], dialect)}
@@ -149,6 +150,7 @@ class Restorer:
         fields, outcome = merge(turn.fields, recorded, certain=match.evidence is Evidence.OWN_ID)
         decision = Decision(match, fields, outcome if recorded else None, recorded, record.turn_stamp if leads else 0)
         decision.depends_on_request = has_summary
+        decision.depends_on_history = len(turn.calls) < len(record.calls)
         if self.is_upstream and record.calls != turn.calls and self._is_own(record):
             decision.new_ids = decision.vendors_ids = respelled_ids(turn, record)
             if decision.new_ids and decision.outcome in (None, EventKind.INTACT):

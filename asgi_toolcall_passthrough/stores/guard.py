@@ -1,27 +1,21 @@
 """A store that cannot fail or stall a request."""
 
-import contextlib
 import os
 import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
-import anyio
-import anyio.lowlevel
-
+from ..blocking import wait_for
 from ..events import Event, EventKind, describe
 from .base import Entry, Store, StoreFailure, StoreRefusal, WouldBlock
 
 T = TypeVar("T")
 DEADLINE = 0.25
-_KEYS_PER_DEADLINE = 1000
-"""A very long history must not fail for its length alone, on every request."""
 _START_DEADLINE = 2.0
 _REST = 1.0
 """Seconds between reads of a failing store, and between probes."""
@@ -32,19 +26,6 @@ _BACKLOG_ENTRIES = 1000
 _PROBE = b"probe"
 _DURING_AN_OUTAGE = "using this process's cache"
 _guards: "weakref.WeakSet[GuardedStore]" = weakref.WeakSet()
-_is_blocking = ContextVar("toolcall_passthrough_is_blocking", default=False)
-
-
-def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine that awaits only a `GuardedStore`, and methods that block."""
-    token = _is_blocking.set(True)
-    try:
-        coroutine.send(None)
-    except StopIteration as done:
-        return cast(T, done.value)
-    finally:
-        _is_blocking.reset(token)
-    raise RuntimeError("a blocking call was suspended")
 
 
 def is_outage(event: Event) -> bool:
@@ -108,8 +89,7 @@ class GuardedStore:
             try:
                 found = self.store.read_nowait(keys)
             except WouldBlock:
-                deadline = DEADLINE * (1 + len(keys) // _KEYS_PER_DEADLINE)
-                found = await self._in_thread(lambda: self.store.read(keys), deadline)
+                found = await self._in_thread(lambda: self.store.read(keys))
         except Exception as error:
             self._next_read = time.monotonic() + _REST
             self._note_failure("read", error)
@@ -196,16 +176,13 @@ class GuardedStore:
             self._note_success(operation)
         return True
 
-    async def _in_thread(self, job: Callable[[], T], deadline: float = DEADLINE) -> T:
+    async def _in_thread(self, job: Callable[[], T]) -> T:
         # Our own pool starts the job at once, so a busy event loop is not taken for a slow store.
         pool = self._pools.get(os.getpid())
         if pool is None:
             pool = self._pools[os.getpid()] = ThreadPoolExecutor(8, "toolcall-passthrough-store")
         future = pool.submit(job)
-        if _is_blocking.get():
-            wait([future], deadline)
-        else:
-            await _wait(future, deadline)
+        await wait_for(future, DEADLINE)
         if not future.done():
             future.cancel()
             raise TimeoutError
@@ -266,18 +243,3 @@ def _what_fits(entries: list[Entry]) -> list[Entry]:
         dropped.add(position)
         excess -= len(entries[position].value)
     return [entry for position, entry in enumerate(entries) if position not in dropped]
-
-
-async def _wait(future: Future[Any], deadline: float) -> None:
-    done = anyio.Event()
-    loop: Any = anyio.lowlevel.current_token().native_token
-    call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon  # asyncio, trio
-
-    def wake(_: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has ended
-            call_soon(done.set)
-
-    future.add_done_callback(wake)
-    # Shielded: a client that hangs up on the last frame must not cost us the record.
-    with anyio.move_on_after(deadline, shield=True):
-        await done.wait()

@@ -10,7 +10,7 @@ from redis import exceptions
 from ..events import describe
 from .base import StoreFailure, StoreRefusal
 
-_PASSWORD = "Redis refused the password: it is wrong or missing, or the user name is"
+_PASSWORD = "Redis refused the password: the password or the user name is wrong or missing"
 _ACCESS_LIST = (
     "Redis's ACL forbids our commands: allow GET, SET, LPUSH, LRANGE, LTRIM, PTTL and PEXPIRE on toolcall-passthrough:*"
     " (on a cluster also INFO, COMMAND and CLUSTER SLOTS)"

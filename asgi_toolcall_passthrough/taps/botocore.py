@@ -5,10 +5,10 @@ from copy import copy
 from functools import wraps
 from typing import Any
 
+from ..blocking import run_blocking
 from ..edges.binding import active_binding
 from ..edges.recording import Recording
 from ..edges.vendor import STALE_AFTER_EDIT, ClientRequest, Target, exchange
-from ..stores.guard import run_blocking
 from ..wire.codings import decompressed
 from .urllib3_body import with_chunks
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import anyio
 
+from ..blocking import run_blocking
 from ..edges.binding import active_binding
 from ..edges.recording import Recording
 from ..edges.vendor import STALE_AFTER_EDIT, ClientRequest, Target, exchange
-from ..stores.guard import run_blocking
 from ..wire.codings import decompressed
 from .read_ahead import AsyncReadAhead, ReadAhead
 

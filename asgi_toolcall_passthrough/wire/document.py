@@ -2,140 +2,157 @@
 
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct, field
+from msgspec import Raw
 
-from .values import BOM, elements, splice_at, unmask
+from .values import BOM, decoder, elements, splice_at, unmask
 
 Span = tuple[int, int]
+Edit = tuple[int, int, bytes]
+"""A span, and what is to stand there instead."""
 
-_GAP = re.compile(rb"[\s,]*").match
+_SPACE = b" \t\r\n"
+_SEPARATOR = re.compile(rb"[\s,]*").match
+_COMMA = re.compile(rb"\s*,").match
+_SLICE_BYTES = 1_000_000
+_ENTRIES = decoder(list[Raw])
 _MARKER = b'"%s"' % secrets.token_hex(16).encode()
 _MARKER_ENTRY = Raw(_MARKER)
-
-
-class Extent(Struct, frozen=True, gc=False):
-    """Some entries that follow each other. It counts from the document's *base*, the first entry that can be edited.
-
-    What stands before the base may change from one request to the next, and an extent stays true.
-    """
-
-    start: int
-    stop: int
-    span: Span
-    """The same in bytes."""
-
-
-class Patches(Struct, eq=False):
-    """Replacements for extents, in order, held so that applying them needs no loop in Python."""
-
-    extents: list[Extent] = field(default_factory=list)
-    gaps: list[slice] = field(default_factory=list)
-    texts: list[bytes] = field(default_factory=list)
-    end: int = 0
-
-    def add(self, extent: Extent, text: bytes) -> None:
-        """`text` is entries with commas between them, or empty."""
-        self.extents.append(extent)
-        self.gaps.append(slice(self.end, extent.span[0]))
-        self.texts.append(text)
-        self.end = extent.span[1]
-
-    def copy(self) -> "Patches":
-        return Patches(self.extents.copy(), self.gaps.copy(), self.texts.copy(), self.end)
 
 
 class Document:
     """`decode` gives a struct whose `entries` is the array that `keys` lead to, or one value in its place.
 
-    `text` is the body, or the body after `mask`. Offsets are into that.
+    `text` is the body, perhaps after `mask`. Offsets are into that. A *run* is the span of some entries that follow
+    each other, with the comma before them if there is one.
     """
 
-    __slots__ = ("_decode", "_entries", "_keys", "_last_edit", "base", "base_offset", "body", "text", "view")
+    __slots__ = ("_decode", "_entries", "_keys", "_last_edit", "body", "start", "text", "view")
 
     def __init__(self, body: bytes, text: bytes, decode: Callable[[bytes], Any], keys: tuple[str, ...]) -> None:
         self.body, self.text, self._decode, self._keys = body, text, decode, keys
         self.view: Any = None
         """The settings, once the entries have been read, all of them or with `around`."""
-        self.base = 0
-        self.base_offset: int | None = None
-        """Where that entry starts in `text`, if that is known."""
+        self.start = 0
+        """Of the first entry, once `locate` or `around` has found it."""
         self._entries: list[Raw] | None = None
-        self._last_edit: tuple[Patches, bytes] | None = None
+        self._last_edit: tuple[Sequence[Sequence[Edit]], bytes] | None = None
 
     @property
     def entries(self) -> list[Raw]:
+        if self._entries is None and len(self.text) > 2 * _SLICE_BYTES:
+            self._entries = self._entries_in_slices()
         if self._entries is None:
             self.view = self._decode(self.text)
             entries = self.view.entries
             self._entries = entries if isinstance(entries, list) else [Raw(msgspec.json.encode(entries))]
         return self._entries
 
-    def around(self, start: int, stop: int) -> tuple[list[Raw], list[Raw]] | None:
-        """The entries before and after a run of them, which is not read. None if no run of the array stands there."""
-        text = memoryview(self.text)
+    def _entries_in_slices(self) -> list[Raw] | None:
+        """No other thread runs during a call of msgspec, so keep the calls short. None if we cannot tell where to cut.
+
+        We cut where an object starts as the first entry does. If that is inside an entry, the slice does not parse.
+        """
+        text, entries = self.text, []
+        first = re.search(rb'"%s"\s*:\s*\[\s*(\{\s*"\w+")' % self._keys[-1].encode(), text)
+        if first is None:
+            return None
+        start, size = first.start(1), _SLICE_BYTES
+        while (cut := text.find(first[1], start + size)) >= 0:
+            try:
+                entries += _ENTRIES.decode(b"[%s]" % text[start:cut].rstrip(_SPACE).removesuffix(b","))
+                start, size = cut, _SLICE_BYTES
+            except ValueError:
+                size = (cut - start) * 3 // 2
+        if not entries:
+            return None
+        groups = self.around([(first.start(1), text.rindex(b"}", 0, start) + 1)])
+        return [*groups[0], *entries, *groups[1]] if groups else None
+
+    def around(self, runs: Sequence[Span]) -> list[list[Raw]] | None:
+        """The entries before, between and after some runs, which are not read. None if those are not of the array."""
+        text, pieces, end = memoryview(self.text), [], 0
+        for start, stop in runs:
+            pieces += [text[end:start], b"," + _MARKER if _COMMA(self.text, start) else _MARKER]
+            end = stop
         try:
             # The same bytes may stand elsewhere in the body. Only in the right place does the marker become an entry.
-            view = self._decode(b"".join((text[:start], _MARKER, text[stop:])))
-            at = view.entries.index(_MARKER_ENTRY)
-        except (ValueError, TypeError, KeyError):
+            view = self._decode(b"".join([*pieces, text[end:]]))  # type: ignore[list-item]
+            groups, first = [], 0
+            for _ in runs:
+                marker = view.entries.index(_MARKER_ENTRY, first)
+                groups.append(view.entries[first:marker])
+                first = marker + 1
+        except (ValueError, TypeError, KeyError, AttributeError):
             return None
-        self.view = self.view or view
-        return view.entries[:at], view.entries[at + 1 :]
+        self.view, self.start = self.view or view, self._start_of(groups[0], runs[0][0])
+        return [*groups, view.entries[first:]]
 
-    def spans_after(self, offset: int, entries: Iterable[Raw], base_offset: int = 0) -> list[Span]:
-        """Where entries stand that follow each other from this offset."""
-        spans, text = [], self.text
+    def _start_of(self, entries: Sequence[Raw], end: int) -> int:
+        """Where entries start that end at this offset."""
+        for entry in reversed(entries):
+            while self.text[end - 1] in _SPACE + b",":
+                end -= 1
+            end -= len(entry)
+        return end
+
+    def ends_of(self, entries: Iterable[Raw], offset: int) -> list[int]:
+        """Where each of some entries ends, if their run starts at this offset."""
+        ends, text = [], self.text
         for entry in entries:
-            start = gap.end() if (gap := _GAP(text, offset)) else offset
-            offset = start + len(entry)
-            spans.append((start - base_offset, offset - base_offset))
-        return spans
+            offset = (separator.end() if (separator := _SEPARATOR(text, offset)) else offset) + len(entry)
+            ends.append(offset)
+        return ends
 
-    def locate(self, base: int) -> list[Span]:
-        """Set the base, and find the spans of the entries from there on, which msgspec does not tell."""
-        self.base, text, entries = base, self.text, self.entries
-        if len(entries) - base > 1:  # a first request has nothing to edit, or next to nothing
-            # A short needle: searching prepares all of it, and the first entry can be megabytes.
-            start = text.find(memoryview(entries[0])[:256], max(0, text.find(b'"%s"' % self._keys[-1].encode())))
-            spans = self.spans_after(start, entries)
-            fits = start >= 0 and all(map(text.startswith, entries, [start for start, _ in spans]))
-            # A copy of the first entry elsewhere in the body can mislead the search.
-            if fits and self.around(start, spans[-1][1]) == ([], []):
-                offset = self.base_offset = spans[base][0]
-                return [(start - offset, stop - offset) for start, stop in spans[base:]]
-        return [(0, 0)] * (len(entries) - base)
+    def locate(self) -> list[int]:
+        """Where each entry ends, which msgspec does not tell."""
+        text, entries = self.text, self.entries
+        if not entries:
+            return []
+        # A short needle: searching prepares all of it, and the first entry can be megabytes.
+        start = text.find(memoryview(entries[0])[:256], max(0, text.find(b'"%s"' % self._keys[-1].encode())))
+        ends = self.ends_of(entries, start)
+        starts = [end - len(entry) for end, entry in zip(ends, entries, strict=True)]
+        if start >= 0 and all(map(text.startswith, entries, starts)) and self.around([(start, ends[-1])]) == [[], []]:
+            return ends
+        # A copy of the first entry has misled the search, or there is no array. So write one, in a known place.
+        before, after = splice_at(text, {self._keys: [_MARKER_ENTRY]}).split(_MARKER)
+        self.text, self.start = b"".join((before, b",".join(entries), after)), len(before)
+        return self.ends_of(entries, self.start)
 
-    def entries_in(self, extent: Extent) -> list[Raw]:
-        if self.base_offset is None:
-            return self.entries[self.base + extent.start : self.base + extent.stop]
-        text = self.text[self.base_offset + extent.span[0] : self.base_offset + extent.span[1]]
-        return [Raw(text)] if extent.stop - extent.start == 1 else elements(b"[%s]" % text)
+    def entries_in(self, start: int, stop: int) -> list[Raw]:
+        """Those of a run."""
+        return elements(b"[%s]" % self.text[start:stop].lstrip(_SPACE + b","))
 
-    def patched(self, patches: Patches) -> bytes:
-        if not patches.texts:
+    def edited(self, offsets: Iterable[int], edits: Sequence[Sequence[Edit]]) -> bytes:
+        """Each group of edits counts from its offset, and all are in order. With none, this is the very same body."""
+        if not any(edits):
             return self.body
-        last = self._last_edit  # behind a transparent proxy, both edges often make the same edit
-        if not (last and last[0].texts == patches.texts and last[0].extents == patches.extents):
-            last = self._last_edit = patches, self._spliced(patches)
+        last = self._last_edit  # behind a transparent proxy, both edges often make the same edits
+        if not (last and last[0] == edits):
+            last = self._last_edit = edits, self._spliced(offsets, edits)
         return last[1]
 
-    def _spliced(self, patches: Patches) -> bytes:
-        if self.base_offset is None or not all(patches.texts):
-            return self._rewritten(patches)
-        text = memoryview(self.text)[self.base_offset :]
-        pieces: list[Any] = [None] * (2 * len(patches.texts) + 2)
-        pieces[0], pieces[-1] = memoryview(self.text)[: self.base_offset], text[patches.end :]
-        pieces[1:-1:2], pieces[2:-1:2] = map(text.__getitem__, patches.gaps), patches.texts
+    def _spliced(self, offsets: Iterable[int], edits: Sequence[Sequence[Edit]]) -> bytes:
+        text, end = memoryview(self.text), 0
+        pieces: list[Any] = []
+        for offset, group in zip(offsets, edits, strict=False):
+            for start, stop, new in group:
+                pieces += text[end : offset + start], new
+                end = offset + stop
+        pieces.append(text[end:])
+        if len(pieces[0]) == self.start and not pieces[1]:  # the first entry has gone, and so must the next one's comma
+            pieces[1:] = [b"".join(pieces[1:]).lstrip(_SPACE + b",")]
         edited = b"".join(pieces)
         return edited if self.text is self.body else (BOM if self.body.startswith(BOM) else b"") + unmask(edited)
 
-    def _rewritten(self, patches: Patches) -> bytes:
-        """Slower than splicing bytes, but it needs no spans and can take entries out."""
-        entries: list[Any] = list(self.entries)
-        for extent, text in zip(reversed(patches.extents), reversed(patches.texts), strict=True):
-            entries[self.base + extent.start : self.base + extent.stop] = [text] if text else []
-        return splice_at(self.text, {self._keys: Raw(b"[%s]" % b",".join(entries))})
+
+def without_spans(text: bytes, spans: Iterable[Span]) -> bytes:
+    pieces, end = [], 0
+    for start, stop in spans:
+        pieces.append(text[end:start])
+        end = stop
+    return b"".join(pieces) + text[end:]

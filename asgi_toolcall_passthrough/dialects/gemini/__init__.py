@@ -104,6 +104,7 @@ class Gemini(Dialect):
     refusals = ((r"(?:Image|Text) part is missing a thought_signature", Fault.MISSING, Need.PART_SIGNATURES),)
     home_family = "gemini"
     no_id = REMOVE
+    turn_bytes = (b'"model"',)
 
     def read_entry(self, entry: Any) -> tuple[Role, list[Any]]:
         if entry.get("role") == "model":

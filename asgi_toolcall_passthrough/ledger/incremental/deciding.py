@@ -1,0 +1,128 @@
+"""Which of the last request's decisions still hold.
+
+One that a later record could alter is *open*, and is made again on each request, unless the model has left the tenant
+no record at all. One that rests on the turn's id alone holds wherever the turn stands. Any other holds while all
+before it is unchanged.
+"""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from ...dialects.ids import tag_in
+from ...wire.values import encode
+from ..decision import Decision
+from ..matching import Match
+from ..plan import Decide, Plan
+from ..restore import Restorer
+from ..steps import Step
+
+_DECISION_BYTES = 900
+_NO_MATCH = Match()
+
+
+class _Kept(Struct, frozen=True, gc=False):
+    decision: Decision
+    ids: tuple[str, ...]
+    """The same bytes can stand for a turn that the client knows by other ids."""
+    input: bytes
+    is_open: bool
+    can_move: bool
+    weight: int
+
+
+class KeptPlan(Struct, frozen=True, eq=False):
+    by_step: dict[Step, _Kept]
+    prompt: bytes
+    expects_records: bool
+    weight: int
+
+
+_EMPTY = KeptPlan({}, b"", False, 0)
+
+
+async def plan_from(
+    old: KeptPlan | None, restorer: Restorer, decide: Decide, has_records: Callable[[], bool]
+) -> tuple[Plan, KeptPlan]:
+    old, history = old or _EMPTY, restorer.history
+    pairs = zip(map(old.by_step.get, history.turns), restorer.conversation.ids, strict=True)
+    kept = [each if each and each.ids == ids else None for each, ids in pairs]
+    unknown = [position for position, each in enumerate(kept) if each is None]
+    inputs = history.inputs if old.prompt == history.opening.undated else [b""] * len(kept)
+
+    def expects_records() -> bool:
+        # Without this test, a vendor that issues no state would have all of its turns looked up on every request.
+        if old.expects_records or has_records():
+            return True
+        return restorer.is_upstream and (restorer.may_carry or restorer.may_take_back or history.has_fields())
+
+    is_checked, is_retry = expects_records(), kept[-1] is not None
+    again = _in_doubt(kept, inputs, unknown[0] if unknown else len(kept)) if is_checked else []
+    # The first try may have left the last turn another record.
+    positions = sorted({*unknown, *again, len(kept) - 1})
+    matches = [each.decision.match if each else _NO_MATCH for each in kept]
+    fresh = dict(zip(positions, await decide(positions, matches, not is_retry), strict=True))
+
+    is_stale = len(fresh) < len(kept) and (
+        any(_overturns(decision, kept[position]) for position, decision in fresh.items())
+        or (not is_checked and expects_records())
+        or (is_checked and _may_be_anothers(kept, inputs, list(fresh.values())))
+    )
+    if is_stale:
+        fresh = dict(enumerate(await decide(range(len(kept)), (), False)))
+    for position, decision in fresh.items():
+        kept[position] = _keep(restorer, position, decision)
+    whole = [each for each in kept if each]
+    expects = expects_records() or any(decision.match.record for decision in fresh.values())
+    by_step, weight = dict(zip(history.turns, whole, strict=True)), sum([each.weight for each in whole])
+    return Plan([each.decision for each in whole]), KeptPlan(by_step, history.opening.undated, expects, weight)
+
+
+def _in_doubt(kept: Sequence[_Kept | None], inputs: Sequence[bytes], first_unknown: int) -> list[int]:
+    # The record of a new turn may name another twin for the turn before it.
+    return [
+        position
+        for position, each in enumerate(kept)
+        if each
+        and not each.can_move
+        and (each.is_open or position >= first_unknown - 1 or each.input != inputs[position])
+    ]
+
+
+def _overturns(new: Decision, kept: _Kept | None) -> bool:
+    """Whether the decisions for other turns may be wrong now."""
+    if kept is None:
+        return new.follows_remedy
+    old = kept.decision
+    is_same_record = (new.stamp, new.match.vouches_for_id) == (old.stamp, old.match.vouches_for_id)
+    is_same_deed = (new.outcome, new.edits, new.thinking_off) == (old.outcome, old.edits, old.thinking_off)
+    return not (is_same_record and is_same_deed)
+
+
+def _may_be_anothers(kept: Sequence[_Kept | None], inputs: Sequence[bytes], fresh: Sequence[Decision]) -> bool:
+    """An upstream that makes its long ids from the call can give two conversations the very same step.
+
+    So before a decision moves, the record of a turn that was just looked up must name one of the kept records.
+    """
+    parents = {each.match.record.parent for each in fresh if each.match.record}
+    records = (each.decision.match.record for each in reversed(kept) if each)
+    if any(record and record.turn_stamp in parents for record in records):
+        return False
+    return any(
+        each and each.can_move and each.input != inputs[position] and not tag_in(each.ids[0])
+        for position, each in enumerate(kept)
+    )
+
+
+def _keep(restorer: Restorer, position: int, decision: Decision) -> _Kept:
+    match = decision.match
+    # What is taken back depends on the client's request, which is not among the bytes of the step.
+    may_take_back = restorer.may_take_back and (not decision.stamp or decision.reverts > 0)
+    is_open = not match.is_final or may_take_back or decision.depends_on_request
+    can_move = match.is_by_id_alone and not (is_open or decision.depends_on_history)
+    # An edit stands beside the fields that it was made from.
+    weight = _DECISION_BYTES + sum([100 + len(text) for _, _, text in decision.edits])
+    weight += len(encode(match.record.fields)) if match.record else 0
+    return _Kept(
+        decision, restorer.conversation.ids[position], restorer.history.inputs[position], is_open, can_move, weight
+    )
