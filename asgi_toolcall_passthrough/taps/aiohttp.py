@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import wraps
 from inspect import signature
-from typing import Any
+from typing import Any, cast
 
 from ..edges.binding import active_binding
 from ..edges.recording import Recording
@@ -25,35 +25,70 @@ class _Unconnected:
     def resume_reading(self, *args: object, **kwargs: object) -> None: ...
 
 
+async def read_arrived(content: Any) -> bytes:
+    """As `readany`, but a body that has broken off gives its last bytes before its error, which aiohttp's does not."""
+    try:
+        chunk: bytes = await content.readany()
+    except Exception:
+        if not (error := content.exception()):
+            raise
+        if not (chunk := content._read_nowait(-1)):
+            raise error from error.__cause__  # `readany` may have raised a bare "Connection closed"
+    return chunk
+
+
 class _PulledContent:
     """Stands in for `response.content`. Mixed into aiohttp's `StreamReader`, whose read methods all use `_wait`."""
 
     feed_data: Callable[[bytes], object]
     feed_eof: Callable[[], None]
+    total_bytes: int
+    _size: int
+    _eof: bool
+    _exception: BaseException | None
 
     def __init__(self, original: Any, recording: Recording | None) -> None:
         reader: Any = super()
-        reader.__init__(_Unconnected(), original.get_read_buffer_limits()[0], loop=asyncio.get_running_loop())
+        # aiohttp's reader for an empty body has no limits to ask for.
+        limit = 1 if original.at_eof() else original.get_read_buffer_limits()[0]
+        reader.__init__(_Unconnected(), limit, loop=asyncio.get_running_loop())
         self._original, self._recording = original, recording
 
+    def readany(self) -> Awaitable[bytes]:
+        # Most reads of a stream find nothing held here, and their chunk need not go through the buffer.
+        if self._size or self._eof or self._exception:
+            reader: Any = super()
+            return cast(Awaitable[bytes], reader.readany())
+        return self._pull(keep=False)
+
     async def _wait(self, func_name: str) -> None:
+        await self._pull(keep=True)
+
+    async def _pull(self, *, keep: bool) -> bytes:
+        """The next bytes that the recording lets through. With `keep` they go into the buffer as well."""
         # No generator: a read that times out is cancelled, and the proxy may try it again.
         original, recording, chunk = self._original, self._recording, b""
-        while not chunk and not original.at_eof():
+        while not chunk and not self._eof:
             try:
-                chunk = await original.readany()
+                chunk = await read_arrived(original)
             except Exception:
-                if not (original.exception() and recording and (rest := recording.abandon())):
+                if not (original.exception() and recording and (chunk := recording.abandon())):
                     raise
-                self.feed_data(rest)  # the next read raises
-                return
-            chunk = recording.feed(chunk) if recording else chunk
-            if recording and recording.reader.has_news:
-                await recording.save()
+                break  # the next read raises
+            if recording and chunk:
+                chunk = recording.feed(chunk)
+                if recording.reader.has_news:
+                    await recording.save()
+            if original.at_eof():
+                self.feed_data(chunk)
+                self.feed_data(await recording.finish() if recording else b"")
+                self.feed_eof()
+                return b"" if keep else await self.readany()
+        if keep:
             self.feed_data(chunk)
-        if original.at_eof():
-            self.feed_data(await recording.finish() if recording else b"")
-            self.feed_eof()
+        else:
+            self.total_bytes += len(chunk)
+        return chunk
 
     def set_exception(self, *args: Any, **kwargs: Any) -> None:
         """Closing the response ends up here, and must end a read that is waiting."""
@@ -114,7 +149,7 @@ class _AiohttpRequest(ClientRequest[Any]):
         with suppress(Exception):  # the proxy meets the same when it reads on
             async with asyncio.timeout(seconds):
                 while not original.at_eof() and len(body) <= LIMIT:
-                    response.content.feed_data(chunk := await original.readany())
+                    response.content.feed_data(chunk := await read_arrived(original))
                     body += chunk
         return decompressed(body, self.coding(response))
 
