@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 import uvicorn
 from uvicorn.importer import ImportFromStringError, import_from_string
@@ -18,9 +19,19 @@ from ..asgi import App
 from ..settings import Settings, start_log, wrap
 from ..tenants import tenant_rule
 from .relay import Relay
+from .relay_protocol import RelayProtocol
 from .relay_routes import RelayRoutes
 
 _server_log = logging.getLogger("uvicorn.error")
+RELAY_SERVER: dict[str, Any] = {
+    "loop": "auto",  # uvloop, on the systems that have it
+    "http": RelayProtocol,
+    "ws": "none",  # an upgrade is then a plain request, whatever is installed
+    "lifespan": "on",
+    "proxy_headers": False,  # nothing here asks for the client's address
+    "server_header": False,
+    "date_header": False,
+}
 
 
 def relay_app(settings: Settings | None = None) -> App:
@@ -64,7 +75,6 @@ def serve(factory: Callable[[Settings], App], settings: Settings) -> None:
         app = factory(settings)
         if metrics_port:
             _serve_metrics(host, metrics_port)
-        is_relay = factory is relay_app
         uvicorn.run(
             f"{__name__}:{factory.__name__}" if workers > 1 else app,
             factory=workers > 1,
@@ -72,11 +82,13 @@ def serve(factory: Callable[[Settings], App], settings: Settings) -> None:
             port=port,
             workers=workers,
             access_log=False,  # it would show a `?key=`
-            server_header=not is_relay,
-            date_header=not is_relay,
-            lifespan="off" if is_relay else "auto",
-            ws="none" if is_relay else "auto",  # an upgrade is then a plain request, whatever is installed
+            **(RELAY_SERVER if factory is relay_app else _users_server()),
         )
+
+
+def _users_server() -> dict[str, Any]:
+    """Left to itself, uvicorn would take the uvloop and httptools that came with the relay. Some apps fail on those."""
+    return {"loop": os.environ.get("UVICORN_LOOP") or "asyncio", "http": os.environ.get("UVICORN_HTTP") or "h11"}
 
 
 def _serve_metrics(host: str, port: int) -> None:
