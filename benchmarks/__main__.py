@@ -5,7 +5,8 @@ import sys
 import anyio
 
 from .cases import Frames, History, LoopFrames
-from .processes import ImportTime, InLiteLLM, OnRedis, RelayProcess, Unavailable
+from .processes import ImportTime, InLiteLLM, OnRedis, Unavailable
+from .relay import RelayFrame, RelayRequest
 
 OTHERS = ("messages", "gemini", "responses", "converse", "invoke", "ollama")
 CASES = [
@@ -39,7 +40,12 @@ CASES = [
     ("Four workers in turn", None, History(workers=4)),
     ("Four workers in turn, a window and a lossy proxy", None, History(workers=4, edit="window", proxy="lossy")),
     ("Two workers on Redis", None, OnRedis()),
-    ("The relay at 100 calls, against a plain httpx reverse proxy", None, RelayProcess()),
+    ("The relay's whole CPU, a short request, against a plain proxy", 0.75, RelayRequest(2, 200)),
+    ("The relay's whole CPU, a frame, against a plain proxy", 0.5, RelayFrame()),
+    ("The relay's whole CPU, 100 calls, 4 kB, against a plain proxy", None, RelayRequest(100, 4000)),
+    ("The relay's whole CPU, a short request, against it on uvloop", None, RelayRequest(2, 200, tuned=True)),
+    ("The relay's whole CPU, a frame, against it on uvloop", None, RelayFrame(tuned=True)),
+    ("The relay's whole CPU, 100 calls, 4 kB, against it on uvloop", None, RelayRequest(100, 4000, tuned=True)),
     ("LiteLLM at 100 calls, against its own CPU", 0.02, InLiteLLM()),
     ("Import, against `import fastapi`", None, ImportTime()),
 ]

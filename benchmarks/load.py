@@ -5,19 +5,26 @@ import gc
 import json
 import os
 import random
+import sys
 import tempfile
 import time
+import types
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from statistics import quantiles
 from typing import Any
 
 import aiohttp
+from uvicorn import run
 
-from asgi_toolcall_passthrough import ToolCallPassthroughMiddleware
 from asgi_toolcall_passthrough.asgi import App, Message, Receive, Scope, Send
+from asgi_toolcall_passthrough.cli.relay import Relay
+from asgi_toolcall_passthrough.cli.serving import RELAY_SERVER, relay_app
 from asgi_toolcall_passthrough.testing import FakeVendor, Say
 
-from .processes import bare_relay, started, uvicorn
+from .processes import started, uvicorn
 
 CONVERSATIONS, STEPS, FRAME_SECONDS = 500, 4, 1.0
 
@@ -44,26 +51,48 @@ def vendor_app() -> App:
 
 
 def worker_app() -> App:
-    """Notes the longest turn of the event loop, the proxy's code and ours together, in CPU time without collections."""
-    run, longest, collecting = asyncio.Handle._run, [0.0], [0.0]
+    """The relay, with a note of the longest step that any request takes, in CPU time without collections."""
+    longest, collecting = [0.0], [0.0]
     report = Path(os.environ["REPORTS"], f"{os.getpid()}.stall")
+    warm_at = time.time() + 4  # after the imports that the first requests cause
 
     def on_collection(phase: str, _: object) -> None:
         collecting[0] += time.thread_time() * (1 if phase == "stop" else -1)
 
-    def timed(handle: asyncio.Handle) -> None:
+    @contextmanager
+    def timing() -> Iterator[None]:
         start = time.thread_time() - collecting[0]
-        run(handle)
-        if (spent := time.thread_time() - collecting[0] - start) > longest[0] and warm_at < time.time():
-            longest[0] = spent
-            report.write_text(str(spent))
+        try:
+            yield
+        finally:
+            if (spent := time.thread_time() - collecting[0] - start) > longest[0] and warm_at < time.time():
+                longest[0] = spent
+                report.write_text(str(spent))
 
-    warm_at = time.time() + 4  # after the imports that the first requests cause
+    @types.coroutine
+    def in_timed_steps(request: Any) -> Generator[Any, None, None]:
+        """uvloop's callbacks cannot be wrapped, so this drives the request from one wait to the next."""
+        step = partial(request.send, None)
+        with suppress(StopIteration):
+            while True:
+                with timing():
+                    waiting_for = step()
+                try:
+                    step = partial(request.send, (yield waiting_for))
+                except BaseException as error:
+                    step = partial(request.throw, error)
+
+    async def timed(scope: Scope, receive: Receive, send: Send) -> None:
+        await in_timed_steps(relay(scope, receive, send))
+
     gc.callbacks.append(on_collection)
-    asyncio.Handle._run = timed
-    relay = bare_relay()
-    store = f"sqlite:///{os.environ['REPORTS']}/records.db"
-    return ToolCallPassthroughMiddleware(relay, store=store, recover=False) if os.environ["WRAPPED"] else relay
+    relay = relay_app() if os.environ["WRAPPED"] else Relay(os.environ["TOOLCALL_PASSTHROUGH_UPSTREAM"])
+    return timed
+
+
+def serve_workers(port: int) -> None:
+    """With the server settings of the `relay` command."""
+    run("benchmarks.load:worker_app", factory=True, port=port, workers=2, log_level="error", **RELAY_SERVER)
 
 
 async def converse(http: aiohttp.ClientSession, name: str, delays: list[float], drops: bool) -> bool:
@@ -96,20 +125,20 @@ async def drive(port: int, drops: bool) -> tuple[int, list[float]]:
 
 
 def main() -> None:
-    print(
-        "| Relay | Exact | Frame delay, ms: median | 99% | worst | Longest loop turn, ms |\n|---|--:|--:|--:|--:|--:|"
-    )
+    print("| Relay | Exact | Frame delay, ms: median | 99% | worst | Longest step, ms |\n|---|--:|--:|--:|--:|--:|")
     with started(*uvicorn("benchmarks.load:vendor_app", "--timeout-keep-alive", 60)) as (vendor, _):
         for name, wrapped in (("bare, echoing clients", ""), ("wrapped, dropping clients", "1")):
             with tempfile.TemporaryDirectory() as folder:
                 settings = {
                     "TOOLCALL_PASSTHROUGH_UPSTREAM": f"http://127.0.0.1:{vendor}",
+                    "TOOLCALL_PASSTHROUGH_STORE": f"sqlite:///{folder}/records.db",
+                    "TOOLCALL_PASSTHROUGH_RECOVER": "false",  # so that only the exact value can pass
+                    "TOOLCALL_PASSTHROUGH_LOG_LEVEL": "warning",
                     "REPORTS": folder,
                     "WRAPPED": wrapped,
                 }
-                with started(
-                    *uvicorn("benchmarks.load:worker_app", "--workers", 2, "--loop", "asyncio"), **settings
-                ) as (port, _):
+                program = "from benchmarks.load import serve_workers; serve_workers({port})"
+                with started(sys.executable, "-c", program, **settings) as (port, _):
                     time.sleep(2)
                     finished, delays = asyncio.run(drive(port, bool(wrapped)))
                 stall = max(float(path.read_text()) for path in Path(folder).glob("*.stall"))

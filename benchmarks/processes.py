@@ -9,17 +9,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 import anyio
-import httpx
 
 from asgi_toolcall_passthrough.asgi import App, Receive, Scope, Send, read_body, send_json
-from asgi_toolcall_passthrough.cli.relay import Relay
-from asgi_toolcall_passthrough.testing import serve
 from asgi_toolcall_passthrough.testing.vendor_apis import Spoken
 
 from .cases import History
@@ -31,13 +28,14 @@ class Unavailable(Exception):
 
 
 @contextmanager
-def started(*command: object, **environment: str) -> Iterator[tuple[int, int]]:
+def started(*command: object, quiet: bool = False, **environment: str) -> Iterator[tuple[int, int]]:
     """Yield the port and the process id of a server. `{port}` in the command stands for its port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [str(word).replace("{port}", str(port)) for word in command]
     try:
-        process = subprocess.Popen(words, env=os.environ | environment, stdout=subprocess.DEVNULL)
+        log = subprocess.DEVNULL if quiet else None
+        process = subprocess.Popen(words, env=os.environ | environment, stdout=subprocess.DEVNULL, stderr=log)
     except FileNotFoundError:
         raise Unavailable(f"needs {words[0]}") from None
     try:
@@ -54,10 +52,6 @@ def started(*command: object, **environment: str) -> Iterator[tuple[int, int]]:
 
 def uvicorn(factory: str, *options: object) -> list[object]:
     return [sys.executable, "-m", "uvicorn", "--factory", factory, "--port", "{port}", "--log-level", "error", *options]
-
-
-def bare_relay() -> App:
-    return Relay(os.environ["TOOLCALL_PASSTHROUGH_UPSTREAM"])
 
 
 async def signing_vendor(scope: Scope, receive: Receive, send: Send) -> None:
@@ -84,39 +78,7 @@ class OnRedis:
             return await replace(History(), store=f"redis://127.0.0.1:{port}", workers=2).measure()
 
 
-class RelayProcess:
-    """The relay beside the same reverse proxy without the middleware, each under uvicorn."""
-
-    async def measure(self) -> tuple[float, float]:
-        return await anyio.to_thread.run_sync(self._measure)
-
-    def _measure(self) -> tuple[float, float]:
-        with ExitStack() as stack:
-            upstream, folder = (
-                stack.enter_context(serve(signing_vendor)),
-                stack.enter_context(tempfile.TemporaryDirectory()),
-            )
-            settings = {"UPSTREAM": upstream, "TIMEOUT": "60", "STORE": f"sqlite:///{folder}/records.db"}
-            environment = {f"TOOLCALL_PASSTHROUGH_{name}": value for name, value in settings.items()}
-            factories = (f"{__name__}:bare_relay", "asgi_toolcall_passthrough.cli.serving:relay_app")
-            servers = [stack.enter_context(started(*uvicorn(each), **environment)) for each in factories]
-            http, wire = stack.enter_context(httpx.Client()), WIRES["chat"]
-            samples: list[list[int]] = [[], []]
-            for _ in range(3):
-                entries = [wire.ask(opaque(random.Random(), 200))]
-                for step in range(111):
-                    for (port, pid), spent in zip(servers, samples, strict=True):
-                        before = _cpu_of(pid)
-                        reply = http.post(f"http://127.0.0.1:{port}{wire.path}", content=wire.request(entries)).json()
-                        if step >= 90:
-                            time.sleep(0.005)  # the count is brought up to date when the process goes idle
-                            spent.append(_cpu_of(pid) - before)
-                    take_step(entries, reply)
-        bare, wrapped = map(median, samples)
-        return wrapped - bare, bare
-
-
-def _cpu_of(pid: int) -> int:
+def cpu_of(pid: int) -> int:
     return time.clock_gettime_ns((~pid << 3) | 2)  # Linux's CPU clock of another process
 
 
