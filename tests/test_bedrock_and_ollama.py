@@ -136,11 +136,11 @@ async def test_a_damaged_stream_passes_as_it_came_is_reported_and_is_not_recorde
     assert any(event.kind == "skipped" and cause in event.detail for event in rig.events)
 
 
-async def test_without_botocore_a_stream_passes_and_the_event_names_the_extra(monkeypatch):
+async def test_without_botocore_a_stream_is_still_recorded(monkeypatch):
     monkeypatch.setitem(sys.modules, "botocore.eventstream", None)
     rig = Rig()
     assert (await rig.post(converse(), SOUND, path=STREAM)).content == b"".join(SOUND)
-    assert any("`bedrock` extra" in event.detail for event in rig.events)
+    assert rig.counts == {"recorded": 1}
 
 
 @pytest.mark.parametrize(

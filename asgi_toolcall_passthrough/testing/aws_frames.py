@@ -1,4 +1,4 @@
-"""AWS's binary event stream, written and read without botocore, which the middleware parses it with."""
+"""AWS's binary event stream, written and read with none of the middleware's code."""
 
 import struct
 import zlib
