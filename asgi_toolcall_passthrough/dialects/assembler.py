@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from ..wire.long_strings import LongStrings
 from ..wire.values import UNREADABLE, Path, mask
 from .turns import Turn
 
@@ -25,6 +26,16 @@ class IdPlace(Struct, gc=False):
     name: str
 
 
+class Followers(Protocol):
+    """Collects the frames that are just like the last one, at less cost than parsing each."""
+
+    def take(self, chunk: bytes) -> bool:
+        """False, and nothing is taken, unless the chunk is only such frames."""
+
+    def as_events(self) -> list[bytes]:
+        """Payloads that say all that was taken."""
+
+
 class Assembler(ABC):
     """Builds the turns of one reply. It keeps their calls and vendor fields, and their text only with `keeps_text`."""
 
@@ -32,6 +43,8 @@ class Assembler(ABC):
         self.keeps_text = keeps_text
         self.ended = False
         """Every turn has ended. A field may still follow."""
+        self.long_strings = LongStrings()
+        """What the stand-ins in its payloads stand for."""
 
     @abstractmethod
     def is_urgent(self, run: bytes) -> object:
@@ -40,6 +53,18 @@ class Assembler(ABC):
     @abstractmethod
     def add(self, payloads: Sequence[bytes]) -> None:
         """Take stream events, or one buffered reply."""
+
+    def _events(self, payloads: Iterable[bytes], shape: msgspec.json.Decoder[T]) -> list[T]:
+        events = decoded(payloads, shape)
+        return self.long_strings.filled_in(events) if self.long_strings.values else events
+
+    def followers(self, payload: bytes) -> Followers | None:
+        """For the payload that was added last, if it needed no edit."""
+        return None
+
+    def ends(self) -> int:
+        """How many things have ended: each turn, and the stream if it has a mark for that."""
+        return int(self.ended)
 
     @abstractmethod
     def id_places(self) -> list[IdPlace]:
@@ -67,5 +92,5 @@ def decoded(payloads: Iterable[bytes], shape: msgspec.json.Decoder[T]) -> list[T
             values.append(decode(payload))
         except UNREADABLE:
             with suppress(*UNREADABLE):
-                values.append(shape.decode(mask(payload)))
+                values.append(decode(mask(payload)))
     return values

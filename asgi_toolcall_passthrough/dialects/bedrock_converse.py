@@ -12,7 +12,7 @@ from ..wire.aws_events import AwsEvents, is_aws_stream
 from ..wire.document import Document
 from ..wire.framing import Framing
 from ..wire.values import REMOVE, Inside, Json, Object, Path, decoder, first_byte, members, splice
-from .assembler import Assembler, IdPlace, decoded
+from .assembler import Assembler, IdPlace
 from .base import Dialect, Request, Role, user_role
 from .block_order import OURS, TEXT, call_kind
 from .blocks import Blocks, keys_beyond
@@ -130,6 +130,7 @@ class _ConverseAssembler(Assembler):
         self._streamed: dict[int, _StreamedBlock] = {}
         self._buffered: list[Object] = []
         self._call_count = 0
+        self._has_state = False
         self._id_places: list[IdPlace] = []
 
     def is_urgent(self, run: bytes) -> object:
@@ -138,16 +139,18 @@ class _ConverseAssembler(Assembler):
     def add(self, payloads: Sequence[bytes]) -> None:
         fail_on_error(payloads)
         self._id_places = []
-        for event in decoded(payloads, _EVENT):
+        for event in self._events(payloads, _EVENT):
             if event.delta:
                 self._take_delta(event.content_block_index, event.delta)
             elif event.start:
                 self._streamed[event.content_block_index] = _StreamedBlock(event.start)
+                self._note_state(event.start)
                 self._note_id(event.start, ("start",))
             elif event.output:
                 self._buffered = (event.output.get("message") or {}).get("content") or []
                 for position, block in enumerate(self._buffered):
                     self._text.pieces += _text_in(block)
+                    self._note_state(block)
                     self._note_id(block, ("output", "message", "content", position))
             self.ended |= bool(event.stop_reason or event.output)
         self._text.fold()
@@ -160,6 +163,10 @@ class _ConverseAssembler(Assembler):
             self._text.pieces.append(value)
         elif kind in (_CALL, REASONING_CONTENT):
             self._streamed[index].take(value)
+            self._has_state |= bool(value.get("signature") or value.get("redactedContent"))
+
+    def _note_state(self, block: Object) -> None:
+        self._has_state |= bool(_is_taken_back(block) and (_BLOCKS.group(block) or _BLOCKS.unknown_keys(block)))
 
     def _note_id(self, block: Object, path: Path) -> None:
         if use := _call_in(block):
@@ -175,7 +182,7 @@ class _ConverseAssembler(Assembler):
         return self._id_places
 
     def has_fields(self) -> bool:
-        return bool(_BLOCKS.fields(self._blocks()))
+        return self._has_state
 
     def turns(self, *, unfinished: bool) -> dict[int, Turn]:
         return {0: _turn(self._blocks(), self._text)} if self.ended else {}

@@ -10,7 +10,7 @@ from ..wire.framing import Unreadable
 from ..wire.values import decoder
 from .assembler import decoded
 
-MAY_HOLD_ERROR = re.compile(rb'"error"(?!\s*:\s*null)|:exception-type|:error-code').search
+_NAMES_AN_ERROR = re.compile(rb'"error"(?!\s*:\s*null)|:exception-type|:error-code').search
 
 
 class _Head(Struct, gc=False):
@@ -28,6 +28,11 @@ _HEAD = decoder(_Head)
 def _heads(payload: bytes) -> list[_Head]:
     outer = decoded([payload], _HEAD)
     return outer + [inner for head in outer for inner in (head.message, head.response) if isinstance(inner, _Head)]
+
+
+def may_hold_error(run: bytes) -> bool:
+    """The plain searches are several times faster than the pattern, and rule out most runs."""
+    return (b"error" in run or b":exception" in run) and _NAMES_AN_ERROR(run) is not None
 
 
 def is_error(payload: bytes) -> bool:

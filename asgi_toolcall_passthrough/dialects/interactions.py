@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from msgspec import Raw, Struct, field
 
 from ..wire.values import Json, Object, Path, decoder, dump
-from .assembler import Assembler, IdPlace, decoded
+from .assembler import Assembler, IdPlace
 from .base import Dialect, Request, Role
 from .block_order import TEXT, call_kind
 from .blocks import Blocks, keys_beyond
@@ -75,6 +75,7 @@ class _InteractionsAssembler(Assembler):
     def __init__(self, *, may_tag: bool) -> None:
         super().__init__()
         self._may_tag = may_tag
+        self._has_state = False
         self._text = Text()
         self._steps: dict[int, Object] = {}
         self._arguments: dict[int, list[str]] = {}
@@ -86,7 +87,7 @@ class _InteractionsAssembler(Assembler):
 
     def add(self, payloads: Sequence[bytes]) -> None:
         self._id_places = []
-        for event in decoded(payloads, _EVENT):
+        for event in self._events(payloads, _EVENT):
             if event.delta and event.index in self._steps:
                 self._take_delta(event.index, event.delta)
             elif event.step and event.index not in self._steps:
@@ -100,6 +101,7 @@ class _InteractionsAssembler(Assembler):
         if "type" not in step:  # another service has this path
             return
         self._steps[index] = step
+        self._has_state |= bool(_STEPS.group(step) or _STEPS.unknown_keys(step))
         if step["type"] == _OUTPUT:
             self._text.pieces += _said(step.pop("content", None))
         elif step["type"] == _CALL:
@@ -116,13 +118,13 @@ class _InteractionsAssembler(Assembler):
             step["summary"] = step.get("summary") or []
             step["summary"].append(delta["content"])
         elif signature := delta.get("signature"):
-            step["signature"] = signature
+            step["signature"], self._has_state = signature, True
 
     def id_places(self) -> list[IdPlace]:
         return self._id_places if self._may_tag else []
 
     def has_fields(self) -> bool:
-        return any(_STEPS.group(step) or _STEPS.unknown_keys(step) for step in self._steps.values())
+        return self._has_state
 
     def turns(self, *, unfinished: bool) -> dict[int, Turn]:
         if not self.ended:

@@ -18,7 +18,7 @@ from ..wire.values import (
     parse,
     splice,
 )
-from .assembler import Assembler, IdPlace, decoded
+from .assembler import Assembler, IdPlace
 from .base import Dialect, Request, Role, user_role
 from .block_order import OURS, TEXT, call_kind
 from .blocks import Blocks, keys_beyond
@@ -129,7 +129,7 @@ class MessagesAssembler(Assembler):
         """In those two lists, by a block's index in the stream."""
         self._call_count = 0
         self._id_places: list[IdPlace] = []
-        self._has_state = False
+        self._has_state = self._has_stopped = False
         self._opaque: dict[int, dict[str, list[Any]]] = {}
         """For the position of each block of an unknown kind, the values that its deltas gave for each key."""
 
@@ -138,10 +138,10 @@ class MessagesAssembler(Assembler):
 
     def add(self, payloads: Sequence[bytes]) -> None:
         self._id_places = []
-        for event in decoded(payloads, EVENT):
+        for event in self._events(payloads, EVENT):
             self.take(event)
         self._text.fold()
-        for other in decoded(payloads, _ANY_DELTA) if self._opaque else ():
+        for other in self._events(payloads, _ANY_DELTA) if self._opaque else ():
             if (pieces := self._opaque.get(self._positions.get(other.index, -1))) is not None:
                 for key in other.delta.keys() - {"type"}:
                     pieces.setdefault(key, []).append(other.delta[key])
@@ -156,7 +156,8 @@ class MessagesAssembler(Assembler):
                     self._blocks[position]["signature"] = delta.signature
                 elif delta.citation:
                     block = self._blocks[position]
-                    block["citations"] = [*(block.get("citations") or ()), delta.citation]
+                    block["citations"] = block.get("citations") or []
+                    block["citations"].append(delta.citation)
         elif event.content_block:
             self._positions[event.index] = len(self._blocks)
             self._begin(event.content_block, ("content_block",))
@@ -164,6 +165,10 @@ class MessagesAssembler(Assembler):
             for position, block in enumerate(event.content or ()):
                 self._begin(block, ("content", position))
             self.ended = True
+            self._has_stopped |= event.type == "message_stop"
+
+    def ends(self) -> int:
+        return self.ended + self._has_stopped
 
     def _begin(self, block: Object, path: Path) -> None:
         kind = block["type"]

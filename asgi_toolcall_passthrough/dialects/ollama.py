@@ -9,7 +9,7 @@ from msgspec import Raw, Struct, field
 from ..wire.framing import Framing, Unreadable
 from ..wire.json_lines import JsonLines
 from ..wire.values import REMOVE, Object, decoder, is_object
-from .assembler import Assembler, IdPlace, decoded
+from .assembler import Assembler, IdPlace
 from .base import Request, Role
 from .chat import ChatMessages
 from .chat.calls import extra_keys, name_and_arguments
@@ -65,7 +65,7 @@ class _OllamaAssembler(Assembler):
 
     def add(self, payloads: Sequence[bytes]) -> None:
         self._id_places = []
-        lines = decoded(payloads, _LINE)
+        lines = self._events(payloads, _LINE)
         self._is_ollama |= bool(lines)
         if self._is_ollama and len(lines) < len(payloads):
             fail_on_error(payloads)

@@ -9,7 +9,7 @@ from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from ..wire.values import REMOVE, Json, Object, Path, decoder, dump, parse, splice
-from .assembler import Assembler, IdPlace, decoded
+from .assembler import Assembler, IdPlace
 from .base import Dialect, Request, Role
 from .block_order import OURS, TEXT, align, call_kind, interleave, is_call
 from .blocks import key_edits, key_fields, keys_beyond
@@ -132,7 +132,7 @@ class ResponsesAssembler(Assembler):
     def add(self, payloads: Sequence[bytes]) -> None:
         self._id_places = []
         # Deltas are not parsed, unless one comes alone: then it may repeat a call's id.
-        for event in decoded(filterfalse(_IS_DELTA, payloads) if len(payloads) > 1 else payloads, _EVENT):
+        for event in self._events(filterfalse(_IS_DELTA, payloads) if len(payloads) > 1 else payloads, _EVENT):
             index = len(self._items) if event.output_index is None else event.output_index
             if event.item:
                 self._take_item(index, event.item, is_done=event.type == "response.output_item.done")

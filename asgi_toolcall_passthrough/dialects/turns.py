@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct
 from msgspec.json import Decoder
 from xxhash import xxh3_128, xxh3_128_digest
 
+from ..wire.long_strings import LONG, slices
 from ..wire.values import REMOVE, UNREADABLE, Object, encode, encode_sorted, parse, unmask, view
 from .ids import long_id
 
@@ -94,16 +96,21 @@ class Text:
     def fold(self) -> bytes:
         """Let go of the pieces, and return the digest so far."""
         if self.pieces:
-            # Clients trim and rejoin text, so white space does not count. Some also make its punctuation ASCII.
-            text = "".join("".join(self.pieces).split())
-            plain = text if text.isascii() else _TYPOGRAPHY.sub(lambda found: _PLAIN_FORMS[found[0]], text)
-            if self._format_1_hash or plain != text:
-                self._format_1_hash = self._format_1_hash or self._hash.copy()
-                self._format_1_hash.update(text.encode())
-            self._hash.update(plain.encode())
+            is_long = sum(map(len, self.pieces)) > LONG  # then no copy is made of it all
+            for text in chain.from_iterable(map(slices, self.pieces)) if is_long else ["".join(self.pieces)]:
+                self._update(text)
             self.kept += self.pieces if self._is_kept else ()
             self.pieces.clear()
         return self._hash.digest()
+
+    def _update(self, text: str) -> None:
+        # Clients trim and rejoin text, so white space does not count. Some also make its punctuation ASCII.
+        text = "".join(text.split())
+        plain = text if text.isascii() else _TYPOGRAPHY.sub(lambda found: _PLAIN_FORMS[found[0]], text)
+        if self._format_1_hash or plain != text:
+            self._format_1_hash = self._format_1_hash or self._hash.copy()
+            self._format_1_hash.update(text.encode())
+        self._hash.update(plain.encode())
 
     def format_1_digest(self) -> bytes | None:
         """If that is another."""
@@ -163,15 +170,21 @@ def content_text(content: Any) -> list[str]:
     return [part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str)]
 
 
+def fields_beyond(known: Sequence[Field], fields: Sequence[Field]) -> list[Field]:
+    """Those of `fields` that are not among the `known`. A reply can have thousands of calls, each with a field."""
+    by_call: dict[int | None, list[Field]] = {}
+    for each in known:
+        by_call.setdefault(each.call, []).append(each)
+    return [each for each in fields if each not in by_call.get(each.call, ())]
+
+
 def field_edits(old: Sequence[Field], new: Sequence[Field]) -> dict[int | None, Object]:
     """The keys to set and to remove, for the turn (None) and for each call."""
     edits: dict[int | None, Object] = {}
-    for gone in old:
-        if gone not in new:
-            edits.setdefault(gone.call, {})[gone.name] = REMOVE
-    for added in new:
-        if added not in old:
-            edits.setdefault(added.call, {})[added.name] = added.value
+    for gone in fields_beyond(new, old):
+        edits.setdefault(gone.call, {})[gone.name] = REMOVE
+    for added in fields_beyond(old, new):
+        edits.setdefault(added.call, {})[added.name] = added.value
     return edits
 
 

@@ -28,7 +28,8 @@ class ClientReply:
         self._call, self._context, self._send = call, call.context, send
         self._status = 0
         self._held_start: Message | None = None
-        self._held = bytearray()
+        self._held: list[bytes] = []
+        self._held_bytes = 0
         self._timer: Background | None = None
         self._is_read = False
         """The body is a model's reply that we can read."""
@@ -96,14 +97,16 @@ class ClientReply:
             self._editor = dialect.client_editor(context.vendor_replies, context.worker.max_body_bytes)
 
     async def _hold(self, start: Message, message: Message) -> None:
-        self._held += message.get("body", b"")
+        if chunk := message.get("body"):
+            self._held.append(chunk)
+            self._held_bytes += len(chunk)
         if message.get("more_body"):
-            if len(self._held) > self._context.worker.max_body_bytes:
+            if self._held_bytes > self._context.worker.max_body_bytes:
                 self._editor, self._is_read = None, False
                 self._context.report_unread(TooLarge())
                 await self._release()
             return
-        self._held_start, body = None, bytes(self._held)
+        self._held_start, self._held, body = None, [], b"".join(self._held)
         await self._stop_timer()
         if self._editor:
             if (edited := await self._pass(body, is_last=True)) != body:
@@ -125,7 +128,7 @@ class ClientReply:
         if start := self._held_start:
             self._held_start = None
             await self._send(start)
-            await self._send(body_message(bytes(self._held), more=True))
+            await self._send(body_message(b"".join(self._held), more=True))
 
     async def on_exception(self) -> None:
         """The client still gets all that the app has sent."""
@@ -152,7 +155,7 @@ class ClientReply:
 
     async def _pass(self, chunk: bytes, *, is_last: bool) -> bytes:
         """Edit a piece of the body, and store what must be stored before the client has it."""
-        if not self._shown and (chunk.strip() or is_last):
+        if not self._shown and ((chunk and not chunk.isspace()) or is_last):
             self._shown = ShownRecording(self._call, self._decompress)
         if editor := self._editor:
             chunk = editor.feed(chunk) + editor.close() if is_last else editor.feed(chunk)

@@ -18,9 +18,13 @@ class Recording:
     def __init__(self, call: ModelCall, decompress: Decompress | None, record: StoreTurns, *, edits: bool) -> None:
         """With `edits`, what comes out is decompressed, has its tags and is mended. Without, it is what went in."""
         self.edits = edits
-        limit = call.context.worker.max_body_bytes
+        context, history = call.context, call.history
         self.reader = ReplyReader(
-            call.history.dialect, call.history.document.view, limit, call.tagger() if edits else None
+            history.dialect,
+            history.document.view,
+            context.vendor_replies,
+            context.worker.max_body_bytes,
+            call.tagger() if edits else None,
         )
         self._call, self._decompress, self._record = call, decompress, record
         self._has_failed = False
@@ -78,7 +82,10 @@ class Recording:
                 if edited:
                     yield edited
         except Exception:
-            if rest := self.abandon():
+            rest = self.abandon()
+            if self.reader.has_news:
+                run_blocking(self.save())
+            if rest:
                 yield rest
             raise
         if rest := run_blocking(self.finish()):
@@ -94,7 +101,10 @@ class Recording:
                 if edited:
                     yield edited
         except Exception:
-            if rest := self.abandon():
+            rest = self.abandon()
+            if reader.has_news:
+                await self.save()
+            if rest:
                 yield rest
             raise
         if rest := await self.finish():

@@ -7,14 +7,17 @@ the data key, sealed under that key's secret (48). So one copy serves all of a r
 gains later, a second value holds their slots: it has the same nonce, and no body.
 """
 
+import io
 import os
 from collections.abc import Sequence
 from hashlib import blake2b
 
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec import msgpack
 
+from ..wire.long_strings import encoded_in_slices, has_long_string
 from ..wire.values import decoder, encode
 from .records import Record
 
@@ -46,7 +49,21 @@ def holds_only_slots(sealed: bytes) -> bool:
 def seal(record: Record, secrets: Sequence[bytes]) -> bytes:
     random = os.urandom(44)
     nonce, data_key = random[:12], random[12:]
-    return _slots(nonce, data_key, secrets) + AESGCM(data_key).encrypt(nonce, encode(record), _VERSION)
+    slots = _slots(nonce, data_key, secrets)
+    if has_long_string([[field.value, field.also] for field in record.fields]):
+        return _seal_in_slices(slots, nonce, data_key, record)
+    return slots + AESGCM(data_key).encrypt(nonce, encode(record), _VERSION)
+
+
+def _seal_in_slices(slots: bytes, nonce: bytes, data_key: bytes, record: Record) -> bytes:
+    """The same bytes, with one copy of a huge value in memory instead of three. It is slower for a small record."""
+    encryptor = Cipher(algorithms.AES(data_key), modes.GCM(nonce)).encryptor()
+    encryptor.authenticate_additional_data(_VERSION)
+    sealed = io.BytesIO()  # it hands over its buffer without a copy
+    sealed.write(slots)
+    sealed.writelines(map(encryptor.update, encoded_in_slices(record)))
+    sealed.write(encryptor.finalize() + encryptor.tag)
+    return sealed.getvalue()
 
 
 def more_slots(sealed: bytes, secret: bytes, new_secrets: Sequence[bytes]) -> bytes:

@@ -22,10 +22,14 @@ class Framing(ABC):
     """Cuts one body into frames, keeping every byte. It holds only the frame that is not whole yet."""
 
     can_batch: ClassVar[bool] = False
-    """A run shows its payloads as plain text, so a search can tell whether it needs parsing yet."""
+    """It is a stream of small frames, and a search can tell whether a run needs parsing yet."""
+    is_text: ClassVar[bool] = True
+    """A payload can change its length where it stands."""
 
     def __init__(self, limit: int) -> None:
         self.held = bytearray()
+        self.is_closed = False
+        """The bytes themselves say that no frame will follow."""
         self._limit = limit
 
     @abstractmethod

@@ -1,7 +1,6 @@
 """A body of JSON objects: one document, or an array that is streamed."""
 
 import re
-from collections.abc import Iterator
 
 from .framing import Frame, Framing
 from .values import is_object
@@ -9,36 +8,40 @@ from .values import is_object
 _IN_STRING = rb'(?:[^"\\]++|\\.)*+'
 _TO_END_OF_STRING = re.compile(_IN_STRING, re.DOTALL)
 _TO_NEXT_BRACE = re.compile(rb'(?:[^{}"]++|"%s")*+' % _IN_STRING, re.DOTALL)
-_QUOTE, _OPEN = b'"{'
+_QUOTE, _OPEN, _CLOSE = b'"{}'
 
 
-class _Scanner:
-    """Finds the outermost objects of a text that grows. No byte is searched more than twice."""
+class Scanner:
+    """Finds the outermost objects of a text that comes in chunks. No byte is searched more than twice."""
 
     def __init__(self) -> None:
-        self.position = 0
         self.depth = 0
-        self.start = 0
-        """Where the object that is open began."""
         self._is_in_string = False
+        self._is_escaped = False
+        """The last chunk ended with a backslash."""
 
-    def objects(self, text: bytes | bytearray) -> Iterator[tuple[int, int]]:
-        while True:
-            skipped = (_TO_END_OF_STRING if self._is_in_string else _TO_NEXT_BRACE).match(text, self.position)
-            self.position = skipped.end() if skipped else self.position
-            if self.position == len(text) or (self._is_in_string and text[self.position] != _QUOTE):
-                return
-            byte = text[self.position]
-            self.position += 1
+    def bounds(self, chunk: bytes) -> list[int]:
+        """The offsets in this chunk at which such an object starts or has ended."""
+        bounds, position = [], int(self._is_escaped)
+        self._is_escaped &= not chunk
+        while position < len(chunk):
+            skipped = (_TO_END_OF_STRING if self._is_in_string else _TO_NEXT_BRACE).match(chunk, position)
+            position = skipped.end() if skipped else position
+            if position == len(chunk):
+                break
+            byte = chunk[position]
             if byte == _QUOTE:
                 self._is_in_string = not self._is_in_string
             elif byte == _OPEN:
-                self.start = self.start if self.depth else self.position - 1
+                bounds += [] if self.depth else [position]
                 self.depth += 1
+            elif byte != _CLOSE:
+                self._is_escaped = True
             elif self.depth:
                 self.depth -= 1
-                if not self.depth:
-                    yield self.start, self.position
+                bounds += [] if self.depth else [position + 1]
+            position += 1
+        return bounds
 
 
 class JsonObjects(Framing):
@@ -46,28 +49,33 @@ class JsonObjects(Framing):
 
     def __init__(self, limit: int) -> None:
         super().__init__(limit)
-        self._scanner = _Scanner()
+        self._scanner = Scanner()
+        self._was_one_object = False
+        """The last run was, so `frames` need not parse it again."""
 
     def feed(self, chunk: bytes) -> bytes:
-        if not self.held and len(chunk) <= self._limit and is_object(chunk):
+        self._was_one_object = not self.held and len(chunk) <= self._limit and is_object(chunk)
+        if self._was_one_object:
             return chunk
-        scanner = self._scanner
+        bounds = self._scanner.bounds(chunk)
+        if self._scanner.depth:
+            end = len(self.held) + bounds[-1] if bounds else 0
+            self.held += chunk
+            return self._release(end)
+        self._scanner = Scanner()
+        self.is_closed |= chunk[-16:].rstrip().endswith(b"]")
+        if not self.held:
+            return chunk
         self.held += chunk
-        for _ in scanner.objects(self.held):
-            pass
-        if not scanner.depth:
-            self._scanner = _Scanner()
-            return self.rest()
-        run = self._release(scanner.start)
-        scanner.position, scanner.start = scanner.position - len(run), 0
-        return run
+        return self.rest()
 
     def frames(self, run: bytes) -> list[Frame]:
-        if is_object(run):
+        if self._was_one_object or is_object(run):
             return [(run, run)]
-        frames, end = [], 0
-        for start, stop in _Scanner().objects(run):
-            frames += [(run[end:start], b""), (run[start:stop], run[start:stop])]
+        frames, end, bounds = [], 0, Scanner().bounds(run)
+        for start, stop in zip(bounds[::2], bounds[1::2], strict=False):
+            found = run[start:stop]
+            frames += [(run[end:start], b""), (found, found)]
             end = stop
         return [*frames, (run[end:], b"")]
 

@@ -1,7 +1,7 @@
 """Read JSON in any valid spelling, and edit it without respelling the values that stay."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, TypeVar
@@ -19,12 +19,16 @@ Path = tuple[str | int, ...]
 UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 BOM = b"\xef\xbb\xbf"
 REMOVE: Any = object()
+IN_STRING = rb'(?:[^"\\\n]++|\\.)*+'
+"""A pattern for what stands between a string's quotes."""
 
 # msgspec refuses a lone surrogate escape, so its `\u` is swapped for this text while we hold the value.
 # The text is computed, so that a conversation which quotes this file does not contain it.
 _MASK = b"~" + sha256(b"lone surrogate").hexdigest()[:24].encode()
 _HIGH, _LOW = rb"[dD][89abAB]..", rb"[dD][c-fC-F]"
 _LONE_SURROGATE = re.compile(rb"\\u(?:(?=%s(?!\\u%s))|(?=%s)(?<!\\u%s\\u))" % (_HIGH, _LOW, _LOW, _HIGH))
+_ESCAPED_ASCII = re.compile(rb"\\(?:u00[0-7]|/)").search
+_FEW = 16
 
 
 def decoder(shape: type[T]) -> msgspec.json.Decoder[T]:
@@ -79,7 +83,7 @@ def first_byte(value: Json) -> bytes:
 
 def is_object(text: bytes) -> bool:
     """Whether the text is one whole JSON object, with nothing before it."""
-    if text[:1] != b"{":
+    if text[:1] != b"{" or text[-1:] not in b"} \t\r\n":
         return False
     try:
         view(text, _UNPARSED)
@@ -114,6 +118,20 @@ def splice(text: Json, edits: Mapping[Any, Any]) -> bytes:
         else:
             parts[key] = Raw(splice(parts[key], edit.edits)) if isinstance(edit, Inside) else edit
     return dump(list(parts.values()) if is_array else parts)
+
+
+def renamed(text: bytes, names: Sequence[tuple[str, str]]) -> bytes | None:
+    """With a new value for each old one, which the text is known to hold. None unless it is sure where each stands.
+
+    It is faster than a splice, and keeps the white space too.
+    """
+    if len(names) > _FEW or _ESCAPED_ASCII(text):
+        return None
+    for old, new in names:
+        if not (old and old.isascii() and text.count(spelled := encode(old)) == 1):
+            return None
+        text = text.replace(spelled, encode(new))
+    return text
 
 
 def splice_at(text: Json, values: Mapping[Path, Any]) -> bytes:

@@ -9,11 +9,11 @@ from msgspec import Struct
 
 from ...wire.sse import DONE
 from ...wire.values import Object, Path, decoder
-from ..assembler import Assembler, IdPlace, decoded
-from ..field_values import is_base64
+from ..assembler import Assembler, IdPlace
 from ..turns import Field, Text, Turn, content_text, make_turn
-from .calls import LEGACY_CALL, CallTracker, StreamedCall, continued_index
+from .calls import LEGACY_CALL, CallTracker, StreamedCall, is_token
 from .chunks import CHUNKS, StreamedChunks
+from .pieces import Pieces
 
 HAS_CALLS = re.compile(rb'tool_calls"\s*:\s*\[').search
 _HAS_FINISH_OR_CALLS = re.compile(rb'_(?:reason"\s*:\s*"[^"]|calls"\s*:\s*\[)').search
@@ -54,6 +54,7 @@ class _Block:
         self.first = fragment
         self.key = _FRAGMENTED.get(str(fragment.get("type"))) if isinstance(fragment, dict) else None
         self.texts: list[str] = [fragment.get(self.key) or ""] if self.key else []
+        self._length = sum(map(len, self.texts))
 
     def absorb(self, fragment: Any) -> bool:
         first = self.first
@@ -65,10 +66,12 @@ class _Block:
         if first.get("signature") and (text or signature) and signature != first["signature"]:
             return False
         # MiniMax sends snapshots, and some gateways repeat the whole text beside the signature.
-        if text and (signature or str(first.get("format")).startswith("MiniMax")):
+        if len(text) >= self._length and (signature or str(first.get("format")).startswith("MiniMax")):
             so_far = "".join(self.texts)
-            self.texts = [] if (text == so_far if signature else text.startswith(so_far)) else [so_far]
+            if text == so_far if signature else text.startswith(so_far):
+                self.texts, self._length = [], 0
         self.texts.append(text)
+        self._length += len(text)
         for key, value in fragment.items():
             if first.get(key) in (None, ""):
                 first[key] = value
@@ -124,7 +127,7 @@ class _Message:
         if isinstance(value, str):
             pieces = self.strings.setdefault(name, [])
             # Text continues, but an opaque value comes whole: the first one wins.
-            if len(pieces) != 1 or not (name == "reasoning_opaque" or _repeats_token(pieces[0], value)):
+            if len(pieces) != 1 or not (name == "reasoning_opaque" or (value == pieces[0] and is_token(value))):
                 pieces += [value] if value else []
         elif isinstance(value, list):
             blocks = self.lists.setdefault(name, [])
@@ -138,7 +141,7 @@ class _Message:
 
     def has_fields(self) -> bool:
         on_message = self.strings or self.lists or self.others or self.chunks or self.chunk_fields
-        return bool(on_message) or any(call.fields for call in self.tracker.calls)
+        return bool(on_message) or self.tracker.has_fields
 
     def values(self) -> Object:
         values = {name: "".join(pieces) for name, pieces in self.strings.items()} | self.others
@@ -150,10 +153,6 @@ class _Message:
         calls = self.tracker.calls or ([self.legacy_call] if self.legacy_call else [])
         fields += [Field(name, value, call.position) for call in calls for name, value in call.fields.items()]
         return make_turn([call.call() for call in calls], self.text, fields)
-
-
-def _repeats_token(first: str, value: str) -> bool:
-    return value == first and len(value) >= 16 and is_base64(value)
 
 
 class ChatAssembler(Assembler):
@@ -169,20 +168,24 @@ class ChatAssembler(Assembler):
         self._forces_a_call = forces_a_call
         self._stops: list[tuple[int, _Message]] = []
         """The choices of the last event that say `stop`, by their place in it."""
-        self._awaits_id = self._mends_indices = False
+        self._is_done = False
 
     def is_urgent(self, run: bytes) -> object:
-        if _HAS_FINISH_OR_CALLS(run):
-            return self._awaits_id or self._mends_indices or continued_index(run) is None
-        return run[-3:] != b"}\n\n" and DONE in run
+        return _HAS_FINISH_OR_CALLS(run) or (run[-3:] != b"}\n\n" and DONE in run)
+
+    def followers(self, payload: bytes) -> Pieces | None:
+        return Pieces.like(payload)
+
+    def ends(self) -> int:
+        return self._is_done + sum([message.ended for message in self._messages.values()])
 
     def add(self, payloads: Sequence[bytes]) -> None:
         messages, field_names = self._messages, self._field_names
         self.call_deltas, self._stops = [], []
-        for reply in decoded(payloads, REPLY):
-            for choice in reply.choices:
+        for reply in self._events(payloads, REPLY):
+            for place, choice in enumerate(reply.choices):
                 if choice.message and choice.is_whole:
-                    self._take_whole(reply, choice, choice.message)
+                    self._take_whole(place, choice, choice.message)
                     continue
                 message = messages.get(choice.index or 0) or self._message(choice.index or 0)
                 delta = choice.delta or {}
@@ -193,19 +196,20 @@ class ChatAssembler(Assembler):
                         message.text.pieces.append(value) if type(value) is str else message.take_content(value)
                     elif key == "tool_calls":
                         closes = message.ended or bool(choice.finish_reason)
-                        self._take_calls(choice.index or 0, _place_of(choice, reply), "delta", value, closes=closes)
+                        self._take_calls(choice.index or 0, place, "delta", value, closes=closes)
                     elif key in field_names or (self.keeps_text and key != "role"):
                         message.take_field(key, value)
                     elif key == LEGACY_CALL:
                         message.take_legacy_call(value)
                 if choice.finish_reason:
-                    self._end(message, choice, reply)
+                    self._end(message, choice, place)
         is_done, has_ended = DONE in payloads, bool(messages)
         for message in messages.values():
             message.ended |= is_done
             has_ended &= message.ended
             message.text.fold()
         self.ended = has_ended
+        self._is_done |= is_done
 
     def _message(self, index: int) -> _Message:
         if index not in self._messages:
@@ -218,12 +222,10 @@ class ChatAssembler(Assembler):
         for position, (delta, repeated) in enumerate(zip(deltas, repeats, strict=True)):
             call = repeated or tracker.add(delta, whole=key == "message")
             path = ("choices", place, key, "tool_calls", position)
-            self.call_deltas.append(
-                CallDelta(index, path, delta, call, repeated.take_repeat(delta) if repeated else None)
-            )
+            edits = tracker.take_repeat(call, delta) if repeated else None
+            self.call_deltas.append(CallDelta(index, path, delta, call, edits))
 
-    def _take_whole(self, reply: Reply, choice: Choice, whole: Object) -> None:
-        place = _place_of(choice, reply)
+    def _take_whole(self, place: int, choice: Choice, whole: Object) -> None:
         index = place if choice.index is None else choice.index
         message, calls = self._message(index), whole.get("tool_calls") or []
         if (
@@ -238,12 +240,12 @@ class ChatAssembler(Assembler):
             message.take_legacy_call(whole.get(LEGACY_CALL))
             message.others |= {key: whole[key] for key in whole if key in self._field_names and whole[key] is not None}
             self._take_calls(index, place, "message", calls)
-        self._end(message, choice, reply)
+        self._end(message, choice, place)
 
-    def _end(self, message: _Message, choice: Choice, reply: Reply) -> None:
+    def _end(self, message: _Message, choice: Choice, place: int) -> None:
         message.ended = True
         if choice.finish_reason == "stop":
-            self._stops.append((_place_of(choice, reply), message))
+            self._stops.append((place, message))
 
     def mends(self) -> dict[Path, Any]:
         """Translators join calls whose `index` is missing or the same, and agents run no tool after `stop`."""
@@ -251,11 +253,10 @@ class ChatAssembler(Assembler):
         for delta in self.call_deltas:
             edits |= {(*delta.path, key): value for key, value in (delta.repeat_edits or {}).items()}
             if "delta" in delta.path and delta.value.get("index") != delta.call.index:
-                edits[*delta.path, "index"], self._mends_indices = delta.call.index, True
+                edits[*delta.path, "index"] = delta.call.index
         # After a forced call, OpenAI itself says `stop`.
         for place, message in () if self._forces_a_call else self._stops:
-            calls = message.tracker.calls
-            if calls and all(call.is_whole() for call in calls):
+            if message.tracker.calls and message.tracker.are_whole():
                 edits["choices", place, "finish_reason"] = "tool_calls"
         return edits
 
@@ -265,12 +266,11 @@ class ChatAssembler(Assembler):
             if delta.repeat_edits:
                 continue
             call, given = delta.call, delta.value.get("id")
+            # A call that opens with neither an id nor arguments may get its id from the next delta.
             is_due = not call.has_id_place and (given is not None or call.fragments or "message" in delta.path)
             if given or is_due:
                 call.has_id_place = True
                 places.append(IdPlace(delta.choice, call.position, (*delta.path, "id"), given, call.name))
-            # A call that opens with neither an id nor arguments may get its id from the next delta.
-            self._awaits_id = not call.has_id_place
         return places
 
     def has_fields(self) -> bool:
@@ -285,7 +285,3 @@ class ChatAssembler(Assembler):
         calls = [call.as_whole() for call in message.tracker.calls]
         whole = {"role": "assistant", "content": "".join(message.text.kept) or None} | message.values()
         return whole | ({"tool_calls": calls} if calls else {})
-
-
-def _place_of(choice: Choice, reply: Reply) -> int:
-    return 0 if choice is reply.choices[0] else [each is choice for each in reply.choices].index(True)

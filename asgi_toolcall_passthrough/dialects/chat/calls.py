@@ -1,10 +1,11 @@
 """Tell which call a Chat Completions delta belongs to, whatever the sender does with `index` and `id`."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...wire.values import REMOVE, UNREADABLE, Object, encode, parse
+from ...wire.json_objects import Scanner
+from ...wire.values import REMOVE, Object, encode, is_object
+from ..field_values import is_base64
 from ..ids import long_id
 from ..turns import Call, make_call
 
@@ -12,18 +13,10 @@ STANDARD_KEYS = frozenset({"custom", "function", "id", "index", "type"})
 LEGACY_CALL = "function_call"
 """One call with no id, from before `tool_calls`."""
 
-_FUNCTION = rb'"function": ?\{(?:"name": ?null,? ?|"arguments": ?"(?:[^"\\]++|\\.)*+",? ?)++\}'
-_MEMBER = rb'(?:"index": ?(\d+)|%s|"type": ?(?:"function"|null)|"id": ?null),? ?' % _FUNCTION
-_ONLY_ARGUMENTS = re.compile(rb'"tool_calls": ?\[\{(?:%s)+\}\]' % _MEMBER).search
-HAS_FINISH = re.compile(rb'finish_reason"\s*:\s*"[^"]').search
 
-
-def continued_index(run: bytes) -> int | None:
-    """If the run is one frame that only goes on with a call's arguments, as most frames of a call do: its `index`."""
-    found = _ONLY_ARGUMENTS(run)
-    if found and found[1] and run.count(b"data:") == 1 and not HAS_FINISH(run):
-        return int(found[1])
-    return None
+def is_token(text: Any) -> bool:
+    """Whether it looks like an opaque value, which comes whole and may come again."""
+    return isinstance(text, str) and len(text) >= 16 and is_base64(text)
 
 
 def name_and_arguments(call: Object) -> tuple[Any, Any]:
@@ -51,7 +44,11 @@ class StreamedCall:
     is_custom: bool = False
     """Its input is free text."""
     _call: Call | None = None
-    _is_whole: bool | None = None
+    _scanner: Scanner = field(default_factory=Scanner)
+    _scanned: int = 0
+    _closed_by: int = 0
+    """How many fragments it took to close the object that the arguments open."""
+    _is_json: bool | None = None
 
     def call(self) -> Call:
         self._call = self._call or make_call(self.id, self.name, "".join(self.fragments))
@@ -62,18 +59,22 @@ class StreamedCall:
         return {"id": self.id, "type": "function", "function": function} | self.fields
 
     def is_whole(self) -> bool:
-        if self._is_whole is None:
-            self._is_whole = bool(self.name) and (self.is_custom or not self.fragments or self.has_whole_arguments())
-        return self._is_whole
+        return bool(self.name) and (self.is_custom or not self.fragments or self.has_whole_arguments())
 
     def has_whole_arguments(self) -> bool:
-        if not self.fragments or not self.fragments[-1].rstrip().endswith("}"):
+        """It may be asked after every fragment, so each is scanned once, and the whole is parsed once."""
+        fragments = self.fragments
+        if not fragments or not fragments[-1].rstrip().endswith("}"):
             return False
-        try:
-            parse("".join(self.fragments).encode())
-        except UNREADABLE:
+        while not self._closed_by and self._scanned < len(fragments):
+            has_bounds = self._scanner.bounds(fragments[self._scanned].encode())
+            self._scanned += 1
+            self._closed_by = self._scanned if has_bounds and not self._scanner.depth else 0
+        if self._closed_by != len(fragments):
             return False
-        return True
+        if self._is_json is None:
+            self._is_json = is_object("".join(fragments).encode().strip())
+        return self._is_json
 
     def take(self, delta: Object) -> None:
         """The first value wins for each key, and arguments append."""
@@ -88,13 +89,7 @@ class StreamedCall:
                 if self.fields.get(key) in (None, "", {}, []):
                     self.fields[key] = value
         self.is_custom |= bool(delta.get("custom"))
-        self._call = self._is_whole = None
-
-    def take_repeat(self, delta: Object) -> Object:
-        """Take what is new in a copy of this call. Returns the edits that leave only that, since readers append."""
-        known = [key for key in delta if key in ("id", "type", "custom") or self.fields.get(key)]
-        self.take(extra_keys(delta))
-        return dict.fromkeys(known, REMOVE) | {"function": {"arguments": ""}}
+        self._call = None
 
 
 class CallTracker:
@@ -106,11 +101,16 @@ class CallTracker:
         self._by_id: dict[str, StreamedCall] = {}
         self._highest_index = -1
         self._indices: set[int] = set()
+        self.has_fields = False
+        self._unchecked: list[StreamedCall] = []
+        """Those that have changed since they were last found whole."""
+        self._signed: dict[tuple[int | None, str], int] = {}
+        """For an index and a key: how many of the calls with that index are known to have the key, from the first."""
 
     def add(self, delta: Object, *, whole: bool = False) -> StreamedCall:
         """Merge a delta, or with `whole` a call of a buffered message, and return the call that took it."""
         if not whole and (call := self.repeated_by(delta)) and long_id(delta.get("id") or "", call.name):
-            call.take(extra_keys(delta))  # no two calls share a long id, wherever the copy stands
+            self.take_repeat(call, delta)  # no two calls share a long id, wherever the copy stands
             return call
         call = None if whole else self._find(delta)
         if call is None:
@@ -118,9 +118,24 @@ class CallTracker:
             self.calls.append(call)
             self._by_index.setdefault(delta.get("index"), []).append(call)
         call.take(delta)
+        self.has_fields |= bool(call.fields)
+        if not self._unchecked or self._unchecked[-1] is not call:
+            self._unchecked.append(call)
         if call.id:
             self._by_id[call.id] = call
         return call
+
+    def take_repeat(self, call: StreamedCall, delta: Object) -> Object:
+        """Take what is new in a copy of a call. Returns the edits that leave only that, since readers append."""
+        known = [key for key in delta if key in ("id", "type", "custom") or call.fields.get(key)]
+        call.take(extra_keys(delta))
+        self.has_fields |= bool(call.fields)
+        return dict.fromkeys(known, REMOVE) | {"function": {"arguments": ""}}
+
+    def are_whole(self) -> bool:
+        while self._unchecked and self._unchecked[-1].is_whole():
+            self._unchecked.pop()
+        return not self._unchecked
 
     def repeated_by(self, delta: Object) -> StreamedCall | None:
         """The call that the delta gives whole for a second time, as some senders do with the finish reason."""
@@ -154,9 +169,16 @@ class CallTracker:
             return None if _opens_call(latest, call_id, name, arguments, delta) else latest
         if not (call_id or arguments):
             # A bare signature that names no call: vendors that sign one call of several sign the first.
-            keys = extra_keys(delta).keys()
-            return next((call for call in sharing if not keys <= call.fields.keys()), latest)
+            first = min([self._first_without(key, index, sharing) for key in extra_keys(delta)], default=len(sharing))
+            return sharing[first] if first < len(sharing) else latest
         return latest
+
+    def _first_without(self, key: str, index: int | None, sharing: list[StreamedCall]) -> int:
+        position = self._signed.get((index, key), 0)
+        while position < len(sharing) and key in sharing[position].fields:
+            position += 1
+        self._signed[index, key] = position
+        return position
 
 
 def _opens_call(latest: StreamedCall, call_id: Any, name: Any, arguments: Any, delta: Object) -> bool:

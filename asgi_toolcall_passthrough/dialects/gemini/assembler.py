@@ -11,7 +11,7 @@ from ...wire.values import (
     Path,
     decoder,
 )
-from ..assembler import Assembler, IdPlace, decoded
+from ..assembler import Assembler, IdPlace
 from ..turns import Turn
 from .parts import CALL_KEYS, TurnBuilder
 
@@ -49,7 +49,7 @@ class GeminiAssembler(Assembler):
     def add(self, payloads: Sequence[bytes]) -> None:
         builders = self._builders
         self._id_places = []
-        for reply in decoded(payloads, _REPLY):
+        for reply in self._events(payloads, _REPLY):
             path = ("response", "candidates") if reply.response else ("candidates",)
             for place, candidate in enumerate((reply.response or reply).candidates or ()):
                 builder = builders.get(candidate.index) or builders.setdefault(candidate.index, TurnBuilder())

@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64
 
+from ...wire.long_strings import slices
 from ...wire.values import Object
 from ..block_order import TEXT, call_kind
 from ..blocks import key_fields
@@ -18,6 +19,8 @@ EMPTY_PART = {"text": ""}
 CALL_KEYS = ("functionCall", "function_call")
 IMAGE = "inlinedata"
 _KNOWN_KEYS = frozenset({"filedata", "functioncall", IMAGE, "text", THOUGHT, "thoughtsignature"})
+_Strings = dict[tuple[int, Any], tuple[Any, list[str]]]
+"""Arguments that come in fragments: their object or array and the fragments, by its `id` and their key in it."""
 
 
 def plain_part(value: Object) -> Object:
@@ -45,7 +48,10 @@ def kind_of(part: Object) -> str:
 
 def digest_of(part: Object) -> str:
     """Of its text or its image."""
-    return xxh3_64_hexdigest((one_alphabet(part[IMAGE]["data"]) if IMAGE in part else part.get("text", "")).encode())
+    digest = xxh3_64()
+    for piece in slices(part[IMAGE]["data"] if IMAGE in part else part.get("text", "")):
+        digest.update((one_alphabet(piece) if IMAGE in part else piece).encode())
+    return digest.hexdigest()
 
 
 def unknown_keys(spelled: Object, part: Object, kind: str) -> Object:
@@ -68,20 +74,17 @@ class TurnBuilder:
         self._keys: list[Object] = []
         """The unknown keys of each of `_holders`."""
         self.text = Text()
-        self.ended = False
+        self.ended = self.has_fields = False
         self.is_in_text = False
         """More plain text would only go on with the last part."""
         self.calls: list[Object] = []
+        self._strings: _Strings = {}
         self._fields: dict[int, Field] = {}
         self._kinds: list[str] = []
         self._loose: list[str] = []
         """The signatures on parts that are not calls."""
         self._homes: list[list[Any]] = []
         """For each of them: its part's position in `_kinds`, a digest of its text, and a part to carry it instead."""
-
-    @property
-    def has_fields(self) -> bool:
-        return bool(self._fields or self._loose or any(self._keys))
 
     def add(self, spelled: Object) -> None:
         part = plain_part(spelled)
@@ -95,6 +98,7 @@ class TurnBuilder:
         if holder_kind(part, kind) and not goes_on_with_a_call:
             self._holders.append(kind)
             self._keys.append(unknown_keys(spelled, part, kind))
+            self.has_fields |= bool(self._keys[-1])
         if "functioncall" in part:
             self._add_call(part["functioncall"], kind, signature)
             return
@@ -104,6 +108,7 @@ class TurnBuilder:
             # If its part does not come back, this one carries the signature.
             carrier = {"text": part["text"], THOUGHT: True} if kind == THOUGHT else EMPTY_PART
             self._loose.append(signature)
+            self.has_fields = True
             self._homes.append([len(self._kinds) - 1, digest_of(part), carrier])
 
     def _add_call(self, call: Object, kind: str, signature: Any) -> None:
@@ -111,19 +116,22 @@ class TurnBuilder:
             self.calls.append(call | {"args": call.get("args") or {}})
             self._kinds.append(kind)
         for piece in call.get("partialArgs") or ():
-            _add_argument_piece(self.calls[-1]["args"], piece)
+            _add_argument_piece(self.calls[-1]["args"], piece, self._strings)
         if signature is not None:
             position = len(self.calls) - 1
             self._fields.setdefault(position, Field(SIGNATURE, signature, position))
+            self.has_fields = True
 
     def turn(self) -> Turn:
+        for (_, step), (holder, fragments) in self._strings.items():
+            holder[step] = "".join(fragments)
         calls: list[Call] = [make_call(call.get("id"), call["name"], call["args"]) for call in self.calls]
         notes = {"kinds": list(self._kinds), "homes": list(self._homes)}
         loose = [Field(SIGNATURE, list(self._loose), notes=notes)] if self._loose else []
         return make_turn(calls, self.text, [*loose, *self._fields.values(), *key_fields(self._holders, self._keys)])
 
 
-def _add_argument_piece(arguments: Any, piece: Object) -> None:
+def _add_argument_piece(arguments: Any, piece: Object, strings: _Strings) -> None:
     """Vertex can stream arguments as values at JSON paths, with strings in fragments."""
     steps = re.findall(r"\[(\d+)\]|\[['\"](.*?)['\"]\]|\.([^.\[]+)", piece["jsonPath"])
     path: list[Any] = [int(index) if index else quoted or key for index, quoted, key in steps]
@@ -134,8 +142,11 @@ def _add_argument_piece(arguments: Any, piece: Object) -> None:
             arguments.setdefault(step, initial)
         elif step == len(arguments):
             arguments.append(initial)
-        if following is None:
-            arguments[step] = arguments[step] + value if isinstance(value, str) else value
+        if following is None and isinstance(value, str):
+            strings.setdefault((id(arguments), step), (arguments, [arguments[step]]))[1].append(value)
+        elif following is None:
+            strings.pop((id(arguments), step), None)
+            arguments[step] = value
         arguments = arguments[step]
 
 

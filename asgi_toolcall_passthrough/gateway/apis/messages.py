@@ -38,7 +38,7 @@ class _MessagesComposer(Composer):
         self._assembler = MessagesAssembler(keeps_text=True)
         self._shown_as: dict[int, int] = {}
         self._open: set[int] = set()
-        self._held = b""
+        self._held = bytearray()
 
     @property
     def is_whole(self) -> bool:
@@ -138,7 +138,7 @@ class _MessagesComposer(Composer):
 
     def last_frames(self, shown: list[Object]) -> bytes:
         if self.is_untouched:
-            return self._held
+            return bytes(self._held)
         stop, usage = self._ending()
         delta = self._reply | {"type": "message_delta", "delta": self._reply.get("delta", {}) | stop, "usage": usage}
         return sse.frame(dump(delta), "message_delta") + _frame("message_stop")
