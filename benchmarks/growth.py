@@ -1,19 +1,26 @@
-"""Memory over many conversations, and growth with size: `python -m benchmarks.growth`. Linux only."""
+"""Memory over many conversations, and growth with size: `python -m benchmarks.growth`. Linux only.
 
+Words on the command line choose tables: `conversations`, `sizes`, `frames`, `replies`.
+"""
+
+import gc
 import random
 import resource
+import sys
 import tempfile
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import anyio
 import anyio.lowlevel
 
-from asgi_toolcall_passthrough import SQLiteStore, ToolCallPassthroughMiddleware
+from asgi_toolcall_passthrough import MemoryStore, SQLiteStore, ToolCallPassthroughMiddleware
+from asgi_toolcall_passthrough.stores.base import Entry
 from asgi_toolcall_passthrough.testing.vendor_apis import Spoken
 
 from .harness import Proxy, cpu_of_request
+from .replies import GROWING, HUGE, Exchange
 from .traffic import WIRES, opaque, prose
 
 MB = 1_000_000
@@ -21,10 +28,8 @@ CHAT, RNG = WIRES["chat"], random.Random(0)
 Traffic = tuple[bytes, list[bytes]]
 
 
-def signed_call(signature_bytes: int = 400) -> Spoken:
-    return Spoken(
-        calls=[(f"call_{RNG.randbytes(12).hex()}", "read", {})], state=CHAT.state(opaque(RNG, signature_bytes), "")
-    )
+def signed_call() -> Spoken:
+    return Spoken(calls=[(f"call_{RNG.randbytes(12).hex()}", "read", {})], state=CHAT.state(opaque(RNG, 400), ""))
 
 
 def step_of(turn: Spoken, result: str) -> list[dict[str, object]]:
@@ -37,13 +42,6 @@ def history(calls: int, result_bytes: int) -> Traffic:
     return CHAT.request(entries), [CHAT.reply(signed_call())]
 
 
-def one_frame(size: int) -> Traffic:
-    stream = "".join(CHAT.api.frames(signed_call(size), "m")).encode()
-    return CHAT.request([CHAT.ask(opaque(RNG, 40))], stream=True), [
-        stream[at : at + 1024] for at in range(0, len(stream), 1024)
-    ]
-
-
 def text_stream(frames: int) -> Traffic:
     first, text, *rest = (frame.encode() for frame in CHAT.api.frames(Spoken("Some words. " * 4), "m"))
     return CHAT.request([CHAT.ask("Go.")], stream=True), [first, *[text] * frames, *rest]
@@ -52,7 +50,6 @@ def text_stream(frames: int) -> Traffic:
 SIZES: list[tuple[str, Callable[[int], Traffic], tuple[int, int]]] = [
     ("calls of 200 B", lambda calls: history(calls, 200), (300, 3000)),
     ("MB of history", lambda size: history(100, size * MB // 115), (4, 40)),
-    ("MB in one frame, in 1 kB chunks", lambda size: one_frame(size * MB), (3, 30)),
     ("text frames", text_stream, (10_000, 100_000)),
 ]
 
@@ -61,15 +58,60 @@ async def growth_with_size() -> None:
     print("| Never seen before | Added CPU, ms | Peak memory, MB |\n|---|--:|--:|")
     for unit, make, sizes in SIZES:
         for size in sizes:
-            proxy = Proxy()
-            body, proxy.chunks = make(size)
-            apps = [ToolCallPassthroughMiddleware(proxy, store="memory://") for _ in range(2)]
-            added = await cpu_of_request(apps[0], CHAT.path, body) - await cpu_of_request(proxy, CHAT.path, body)
-            tracemalloc.start()
-            await cpu_of_request(apps[1], CHAT.path, body)
-            peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
-            print(f"| {size:,} {unit} | {added / 1e6:,.0f} | {peak / MB:,.1f} |", flush=True)
+            request, chunks = make(size)
+            await print_cost(f"{size:,} {unit}", Exchange(CHAT.path, request, chunks))
+
+
+async def huge_frames() -> None:
+    print("| 30 MB in one frame, in 1 kB chunks | Added CPU, ms | Peak memory, MB |\n|---|--:|--:|")
+    for name, make in HUGE.items():
+        await print_cost(name, make(30 * MB))
+
+
+async def print_cost(name: str, exchange: Exchange) -> None:
+    added, _ = await added_cpu_and_bytes_stored(exchange)
+    print(f"| {name} | {added / 1e6:,.0f} | {await peak_memory(exchange) / MB:,.1f} |", flush=True)
+
+
+async def growing_replies() -> None:
+    print("| 4,000 against 1,000 | Added CPU, ms | Its growth | Bytes written | Their growth |\n|---|--:|--:|--:|--:|")
+    for name, make in GROWING.items():
+        small, large = [min([await added_cpu_and_bytes_stored(make(n)) for _ in range(3)]) for n in (1000, 4000)]
+        cpu_growth, bytes_growth = (new / max(old, 1) for old, new in zip(small, large, strict=True))
+        print(f"| {name} | {large[0] / 1e6:,.0f} | {cpu_growth:.1f} | {large[1]:,} | {bytes_growth:.1f} |", flush=True)
+
+
+class CountingStore(MemoryStore):
+    written = 0
+
+    def write(self, entries: Sequence[Entry]) -> None:
+        self.written += sum(len(value) + sum(map(len, keys)) for keys, value in entries)
+        super().write(entries)
+
+    write_nowait = write
+
+
+async def added_cpu_and_bytes_stored(exchange: Exchange) -> tuple[int, int]:
+    proxy, store = Proxy(), CountingStore()
+    proxy.chunks = exchange.chunks
+    app = ToolCallPassthroughMiddleware(proxy, store=store)
+    gc.disable()  # its pauses grow with all that is alive, this script's inputs included
+    wrapped, bare = [await cpu_of_request(each, exchange.path, exchange.request) for each in (app, proxy)]
+    gc.enable()
+    return wrapped - bare, store.written
+
+
+async def peak_memory(exchange: Exchange) -> int:
+    """With the store, which is in memory."""
+    proxy = Proxy()
+    proxy.chunks = exchange.chunks
+    app = ToolCallPassthroughMiddleware(proxy, store="memory://")
+    tracemalloc.start()
+    try:
+        await cpu_of_request(app, exchange.path, exchange.request)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def resident_bytes() -> int:
@@ -95,9 +137,15 @@ async def many_conversations(folder: Path) -> None:
     app.close()
 
 
+async def conversations() -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        await many_conversations(Path(temporary))
+
+
+TABLES = {"conversations": conversations, "sizes": growth_with_size, "frames": huge_frames, "replies": growing_replies}
+
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_AS, (4000 * MB, resource.RLIM_INFINITY))
-    with tempfile.TemporaryDirectory() as temporary:
-        anyio.run(many_conversations, Path(temporary))
-    print()
-    anyio.run(growth_with_size)
+    for word in sys.argv[1:] or TABLES:
+        anyio.run(TABLES[word])
+        print()
