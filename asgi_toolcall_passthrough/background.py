@@ -1,17 +1,34 @@
-"""A task of our own, on asyncio or trio, for a wait that may have to be given up without cancelling it."""
+"""Tasks of our own, on asyncio or trio."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from importlib import import_module
 
 import anyio
 import anyio.lowlevel
+from anyio.abc import TaskGroup
 
 _running: set[object] = set()
 """asyncio keeps only weak references to its tasks."""
 
 
+@asynccontextmanager
+async def helper_tasks() -> AsyncIterator[TaskGroup]:
+    """A task group that lets an error of the block out as it is, since servers know their own errors by type."""
+    error = None
+    async with anyio.create_task_group() as tasks:
+        try:
+            yield tasks
+        except Exception as raised:
+            error = raised
+    if error:
+        raise error
+
+
 class Background:
+    """For a wait that may have to be given up without cancelling it."""
+
     def __init__(self, job: Callable[[], Awaitable[None]]) -> None:
         self.error: Exception | None = None
         self._job, self._done, self._scope = job, anyio.Event(), anyio.CancelScope()

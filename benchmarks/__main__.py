@@ -28,6 +28,7 @@ CASES = [
     ("An arguments frame", 0.5, Frames(kind="arguments")),
     *((f"A text frame, {name}", None, Frames(name)) for name in OTHERS),
     *((f"A text frame in a gateway loop, {name}", 1.0, LoopFrames(name)) for name in ("messages", "chat", "responses")),
+    ("A gateway tool is declared", None, History(gateway_tool=True)),
     ("An echoing client", None, History(echoes=True)),
     ("A sliding window, long ids", None, History(edit="window", ids="long")),
     ("A sliding window, a vendor with no fields", None, History(edit="window", has_fields=False)),

@@ -16,6 +16,9 @@ from asgi_toolcall_passthrough.testing.vendor_apis import Spoken
 from .harness import ParsingProxy, Proxy, cpu_of_request, cpu_of_round_trips
 from .traffic import WIRES, opaque, prose
 
+_TOOL = Tool("look_up", "", {"type": "object"}, lambda: "found")
+_DECLARED_IN_CHAT = {"type": "function", "function": {"name": _TOOL.name}}
+
 
 @dataclass(frozen=True)
 class History:
@@ -34,6 +37,8 @@ class History:
     edit: Literal["none", "window", "clear"] = "none"
     """On each request the client drops its oldest step, or clears one more old result."""
     clock_in_prompt: bool = False
+    gateway_tool: bool = False
+    """The client declares a tool that the middleware runs, and the model does not call it."""
     workers: int = 1
     cold: bool = False
     """Each timed request meets a middleware that has seen nothing."""
@@ -45,7 +50,8 @@ class History:
         with tempfile.TemporaryDirectory() as folder:
             proxy = Proxy() if self.proxy == "transparent" else ParsingProxy(is_lossy=self.proxy == "lossy")
             store = self.store or f"sqlite:///{folder}/records.db"
-            apps = [ToolCallPassthroughMiddleware(proxy, store=store) for _ in range(self.workers)]
+            tools = [_TOOL] if self.gateway_tool else []
+            apps = [ToolCallPassthroughMiddleware(proxy, store=store, tools=tools) for _ in range(self.workers)]
             while len(samples) < 60:
                 samples += await self._converse(proxy, apps, store)
             for app in apps:
@@ -72,7 +78,8 @@ class History:
             if self.edit == "clear" and step > self.calls - margin - 5:
                 entries[2 * (step - self.calls + margin + 5)]["content"] = "[cleared]"
             system = [{"role": "system", "content": f"It is {step} o'clock."}] if self.clock_in_prompt else []
-            body, proxy.chunks = wire.request(system + entries), [wire.reply(issued)]
+            settings = {"tools": [_DECLARED_IN_CHAT]} if self.gateway_tool else {}
+            body, proxy.chunks = wire.request(system + entries, **settings), [wire.reply(issued)]
             app = apps[step % len(apps)]
             if self.cold and is_timed:
                 app = ToolCallPassthroughMiddleware(proxy, store=store)
@@ -145,9 +152,9 @@ class LoopFrames(Frames):
     """The frame is in the second round, where it must be renumbered."""
 
     def set_up(self, proxy: Proxy) -> tuple[Any, bytes, list[list[bytes]]]:
-        wire, tool = WIRES[self.dialect], Tool("look_up", "", {"type": "object"}, lambda: "found")
+        wire, tool = WIRES[self.dialect], _TOOL
         declared = {"name": tool.name} if self.dialect == "messages" else {"type": "function", "name": tool.name}
-        declared = {"type": "function", "function": {"name": tool.name}} if self.dialect == "chat" else declared
+        declared = _DECLARED_IN_CHAT if self.dialect == "chat" else declared
         app = ToolCallPassthroughMiddleware(proxy, store="memory://", tools=[tool])
         body = wire.request([wire.ask("Go.")], stream=True, tools=[declared])
         return app, body, [self.frames("Looking.", [("call_0", tool.name, {})])]

@@ -95,9 +95,9 @@ class HiddenRounds:
         if not history.turns:
             return None
         matches = [Match()] * len(history.turns) if self.detail is Detail.NONE else await self._match()
-        mark = api.search_mark.encode()
-        shows_searches = bool(mark) and mark in document.body
-        if not shows_searches and not any(map(self._hid_something, matches)):
+        mark = api.native_id_prefix.encode()
+        shows_native_calls = bool(mark) and mark in document.body
+        if not shows_native_calls and not any(map(self._hid_something, matches)):
             return None
         entries: list[Any] = list(document.entries)
         ranges = history.entry_ranges()
@@ -106,7 +106,7 @@ class HiddenRounds:
         for placed, match, span, end in reversed(list(zip(history.turns, matches, ranges, ends, strict=True))):
             start, stop = span.start, span.stop
             own = entries[start:stop]
-            if self._hid_something(match) or (shows_searches and any(mark in bytes(entry) for entry in own)):
+            if self._hid_something(match) or (shows_native_calls and any(mark in bytes(entry) for entry in own)):
                 try:
                     if expanded := self._expand(placed.turn, api.parts_of([parse(entry) for entry in own]), match):
                         entries[start:end], is_changed = self._joined(expanded, entries[stop:end]), True
@@ -205,7 +205,7 @@ class HiddenRounds:
         return shown._replace(entries=entries + shown.entries)
 
     def _unshow(self, echo: list[Object]) -> _Expanded | None:
-        """Turn the native searches that we showed back into calls and results, with no record."""
+        """Turn the native calls that we showed back into calls and results, with no record."""
         api = self._api
         entries: list[Any] = []
         parts: list[Object] = []

@@ -7,6 +7,7 @@ import anyio
 import anyio.lowlevel
 
 from ..asgi import BODY, DESCRIBES_BODY, Message, Receive, Send, body_message, header, send_json, without
+from ..background import helper_tasks
 from ..edges.context import RequestContext
 from ..events import EventKind
 from ..wire.values import Object
@@ -26,42 +27,39 @@ class Loop:
     def __init__(
         self, context: RequestContext, request: LoopRequest, limits: Limits, call_app: CallApp, send: Send
     ) -> None:
-        self._context, self._request, self._limits, self._call_app, self._send = (
-            context,
-            request,
-            limits,
-            call_app,
-            send,
-        )
+        self._context, self._request, self._limits = context, request, limits
+        self._call_app, self._send = call_app, send
         self._api = request.api
         self._composer = self._api.composer(self._api, request.declared)
         self._round: Round | None = None
         self._tools = anyio.CancelScope()
         self._is_streaming = self._is_finished = self._is_closed = self._must_resend = False
         self._was_quiet = self._client_left = self._ran_tools = False
-        self._error: Exception | None = None
         self._found_texts: list[str] = []
         """What this loop's searches and fetches have returned."""
         self._known_urls: KnownUrls | None = None
 
     async def run(self, receive: Receive) -> None:
-        async with anyio.create_task_group() as tasks:
+        try:
+            await self._run_rounds(receive)
+        except Exception:
+            if self._composer.rounds > 1 or self._is_streaming:
+                with contextlib.suppress(OSError):
+                    await self._fail(500, {"message": "The gateway's upstream call failed."})
+                    await self._close_stream()
+            raise
+        await self._close_stream()
+
+    async def _run_rounds(self, receive: Receive) -> None:
+        async with helper_tasks() as tasks:
             tasks.start_soon(self._watch_client, receive)
             if self._request.is_streamed:
                 tasks.start_soon(self._keep_alive)
             try:
                 while not (self._is_finished or self._client_left):
                     await self._run_round()
-            except Exception as error:  # a task group would wrap it, and servers know their own errors by type
-                self._error = error
-            tasks.cancel_scope.cancel()
-        if self._error:
-            if self._composer.rounds > 1 or self._is_streaming:
-                with contextlib.suppress(OSError):
-                    await self._fail(500, {"message": "The gateway's upstream call failed."})
-                    await self._close_stream()
-            raise self._error
-        await self._close_stream()
+            finally:
+                tasks.cancel_scope.cancel()
 
     async def _watch_client(self, receive: Receive) -> None:
         """The one reader of the real `receive`. While tools run, nobody else would notice a disconnect."""
@@ -165,15 +163,15 @@ class Loop:
     async def _run_tools(self, this: Round) -> None:
         composer, api, declared = self._composer, self._api, self._request.declared
         parts, visible, calls = api.standing(composer.parts()), composer.visible_parts(), composer.our_calls()
-        searches = [at for at, call in enumerate(calls) if declared[call.name].is_native]
+        native = [at for at, call in enumerate(calls) if declared[call.name].is_native]
         before = len(composer.earlier)
         composer.earlier += visible
-        composer.shows_searches |= bool(searches)
-        await self._forward(b"".join([composer.search_begins(calls[at]) for at in searches[:1]]) + composer.ping)
+        composer.shows_native_calls |= bool(native)
+        await self._forward(b"".join([composer.native_call_begins(calls[at]) for at in native[:1]]) + composer.ping)
         self._ran_tools = True
         outcomes = await run_calls(calls, declared, self._limits, self._context.report)
         self._note_sources(calls, outcomes)
-        await self._show_searches([(calls[at], outcomes[at]) for at in searches])
+        await self._show_native_calls([(calls[at], outcomes[at]) for at in native])
         results = [api.result(call.id, outcome) for call, outcome in zip(calls, outcomes, strict=True)]
         parts = [api.with_empty_input(part) if self._is_malformed(part) else part for part in parts]
         if composer.has_client_calls():
@@ -202,15 +200,15 @@ class Loop:
             return False
         return call.arguments == "" or not isinstance(call.parsed(), dict)
 
-    async def _show_searches(self, searches: Sequence[tuple[ToolCall, Outcome]]) -> None:
+    async def _show_native_calls(self, native: Sequence[tuple[ToolCall, Outcome]]) -> None:
         """Each call with its result. The first call was shown before the tools ran."""
-        for position, (call, outcome) in enumerate(searches):
-            begin = self._composer.search_begins(call) if position else b""
-            await self._forward(begin + self._composer.search_ends(outcome))
+        for position, (call, outcome) in enumerate(native):
+            begin = self._composer.native_call_begins(call) if position else b""
+            await self._forward(begin + self._composer.native_call_ends(outcome))
 
     async def _finish(self, this: Round, shown: list[Object], last: list[Object], pending: list[Object]) -> None:
         composer, request = self._composer, self._request
-        if self._is_streaming or composer.shows_searches:
+        if self._is_streaming or composer.shows_native_calls:
             shown = composer.earlier + shown
         try:
             ids = composer.reply_ids() if request.can_be_continued else None

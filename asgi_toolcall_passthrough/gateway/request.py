@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Raw
 
 from ..ledger.history import History
-from ..wire.values import REMOVE, UNREADABLE, Object, elements, members, parse, splice
+from ..wire.values import REMOVE, UNREADABLE, Object, elements, parse, splice
 from .apis.base import LoopApi
 from .apis.composer import Composer
 from .apis.declarations import Declaration, Refusal
@@ -73,7 +73,7 @@ class LoopRequest:
 
     def _setting(self, name: str) -> Any:
         if not self._settings:
-            self._settings = members(self._history.document.body)
+            self._settings = self._history.document.settings()
         return parse(self._settings[name]) if name in self._settings else None
 
     def _loop_settings(self) -> Object:

@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
+from ..background import helper_tasks
 from .links import KnownUrls
 from .tools import Tool
 
@@ -65,19 +66,14 @@ _current: ContextVar[Run] = ContextVar("toolcall_passthrough_run")
 
 @asynccontextmanager
 async def running(caller: Caller, known_urls: Callable[[], KnownUrls]) -> AsyncIterator[None]:
-    error = None
-    async with anyio.create_task_group() as tasks:
+    async with helper_tasks() as tasks:
         token = _current.set(run := Run(caller, known_urls, tasks))
         try:
             yield
-        except Exception as raised:  # a task group would wrap it, and servers know their own errors by type
-            error = raised
         finally:
             _current.reset(token)
             run.is_over.set()
             tasks.cancel_scope.deadline = anyio.current_time() + _CLOSING_SECONDS
-    if error:
-        raise error
 
 
 def current_run() -> Run | None:

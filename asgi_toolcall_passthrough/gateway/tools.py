@@ -27,7 +27,7 @@ class ToolError(Exception):
     def __init__(self, message: str, code: str = "unavailable") -> None:
         super().__init__(message)
         self.code = code
-        """For a native search, the `error_code` that the client is shown."""
+        """For a native tool, the `error_code` that the client is shown."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from .values import BOM, decoder, elements, splice_at, unmask
+from .values import BOM, decoder, elements, members, splice_at, unmask
 
 Span = tuple[int, int]
 Edit = tuple[int, int, bytes]
@@ -30,7 +30,7 @@ class Document:
     each other, with the comma before them if there is one.
     """
 
-    __slots__ = ("_decode", "_entries", "_keys", "_last_edit", "body", "start", "text", "view")
+    __slots__ = ("_decode", "_entries", "_keys", "_last_edit", "_shortest", "body", "start", "text", "view")
 
     def __init__(self, body: bytes, text: bytes, decode: Callable[[bytes], Any], keys: tuple[str, ...]) -> None:
         self.body, self.text, self._decode, self._keys = body, text, decode, keys
@@ -39,6 +39,8 @@ class Document:
         self.start = 0
         """Of the first entry, once `locate` or `around` has found it."""
         self._entries: list[Raw] | None = None
+        self._shortest = text
+        """The text, or the same with markers in place of entries."""
         self._last_edit: tuple[Sequence[Sequence[Edit]], bytes] | None = None
 
     @property
@@ -74,13 +76,14 @@ class Document:
 
     def around(self, runs: Sequence[Span]) -> list[list[Raw]] | None:
         """The entries before, between and after some runs, which are not read. None if those are not of the array."""
-        text, pieces, end = memoryview(self.text), [], 0
+        text, end = memoryview(self.text), 0
+        pieces: list[Any] = []
         for start, stop in runs:
             pieces += [text[end:start], b"," + _MARKER if _COMMA(self.text, start) else _MARKER]
             end = stop
         try:
             # The same bytes may stand elsewhere in the body. Only in the right place does the marker become an entry.
-            view = self._decode(b"".join([*pieces, text[end:]]))  # type: ignore[list-item]
+            view = self._decode(shortened := b"".join([*pieces, text[end:]]))
             groups, first = [], 0
             for _ in runs:
                 marker = view.entries.index(_MARKER_ENTRY, first)
@@ -89,7 +92,12 @@ class Document:
         except (ValueError, TypeError, KeyError, AttributeError):
             return None
         self.view, self.start = self.view or view, self._start_of(groups[0], runs[0][0])
+        self._shortest = shortened
         return [*groups, view.entries[first:]]
+
+    def settings(self) -> dict[str, Raw]:
+        """The body's members, but for the one that holds the array."""
+        return {key: value for key, value in members(self._shortest).items() if key != self._keys[0]}
 
     def _start_of(self, entries: Sequence[Raw], end: int) -> int:
         """Where entries start that end at this offset."""

@@ -33,8 +33,8 @@ _NAMES = decoder(list[_Named])
 
 class LoopApi(ABC):
     composer: ClassVar[type[Composer]]
-    search_mark: ClassVar[str] = ""
-    """Opens the id of each native search that we showed."""
+    native_id_prefix: ClassVar[str] = ""
+    """Opens the id of each native call that we showed."""
     continuation_key: ClassVar[str] = ""
     """The request key that names an earlier reply."""
     tools_key: ClassVar[str] = "tools"
@@ -133,7 +133,7 @@ class LoopApi(ABC):
         return merged + following[theirs:]
 
     def unshow(self, part: Object) -> tuple[Object | None, Object | None] | None:
-        """For a part of a native search of ours: the call and the result that it stands for."""
+        """For a part of a native call of ours: the call and the result that it stands for."""
         return None
 
     def can_be_continued(self, request: Object) -> bool:
@@ -157,7 +157,7 @@ class LoopApi(ABC):
         return None
 
     def new_search_id(self) -> str:
-        return self.search_mark + secrets.token_hex(12)
+        return self.native_id_prefix + secrets.token_hex(12)
 
 
 def stated_error(body: bytes) -> Object:

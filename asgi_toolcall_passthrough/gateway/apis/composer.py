@@ -26,8 +26,8 @@ class Composer(ABC):
         self.api, self.declared = api, declared
         self.rounds = 0
         self.earlier: list[Object] = []
-        """The parts of earlier rounds that the client is shown, and the native searches."""
-        self.shows_searches = False
+        """The parts of earlier rounds that the client is shown, and the native calls."""
+        self.shows_native_calls = False
         self.sources: dict[str, Source] = {}
         """The pages that this loop has found, by canonical URL."""
         self._parts_sent = 0
@@ -103,11 +103,11 @@ class Composer(ABC):
     @abstractmethod
     def take_document(self, reply: Object) -> None: ...
 
-    def search_begins(self, call: ToolCall) -> bytes:
+    def native_call_begins(self, call: ToolCall) -> bytes:
         """Add a call of a native tool to `earlier`, and return its frames."""
         raise NotImplementedError
 
-    def search_ends(self, outcome: Outcome) -> bytes:
+    def native_call_ends(self, outcome: Outcome) -> bytes:
         raise NotImplementedError
 
     @abstractmethod

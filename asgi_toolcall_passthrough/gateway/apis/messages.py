@@ -114,13 +114,13 @@ class _MessagesComposer(Composer):
         frames += [_frame("content_block_delta", index=index, delta=delta) for delta in deltas]
         return b"".join([*frames, _frame("content_block_stop", index=index)])
 
-    def search_begins(self, call: ToolCall) -> bytes:
+    def native_call_begins(self, call: ToolCall) -> bytes:
         arguments = call.arguments if isinstance(call.arguments, dict) else {}
         block = {"type": "server_tool_use", "id": self.api.new_search_id(), "name": call.name, "input": {}}
         delta = {"type": "input_json_delta", "partial_json": dump(arguments).decode()}
         return self._show(block | {"input": arguments}, block, delta)
 
-    def search_ends(self, outcome: Outcome) -> bytes:
+    def native_call_ends(self, outcome: Outcome) -> bytes:
         call = self.earlier[-1]
         name = native_name(self.declared[call["name"]].tool)
         self._uses[f"{name}_requests"] += not outcome.error_code
@@ -131,7 +131,7 @@ class _MessagesComposer(Composer):
         stop, usage = self.stop, self.total_usage()
         if stop in ("tool_use", "end_turn"):
             stop = "tool_use" if self.has_client_calls() else "end_turn"
-        if self.shows_searches:
+        if self.shows_native_calls:
             counts = usage.get("server_tool_use") or {}
             usage["server_tool_use"] = counts | {key: n + (counts.get(key) or 0) for key, n in self._uses.items()}
         return {"stop_reason": stop} | ({"container": self._container} if self._container else {}), usage
@@ -153,7 +153,7 @@ class _MessagesComposer(Composer):
 
 class MessagesLoopApi(LoopApi):
     composer = _MessagesComposer
-    search_mark = "srvtoolu_gateway_"
+    native_id_prefix = "srvtoolu_gateway_"
     continuation_key = "thread"
     setting_keys = ("container", "thread")
     no_tool_choice: ClassVar = {"type": "none"}
@@ -227,9 +227,9 @@ class MessagesLoopApi(LoopApi):
 
     def unshow(self, part: Object) -> tuple[Object | None, Object | None] | None:
         shown_id = str(part.get("tool_use_id") or part.get("id"))
-        if not shown_id.startswith(self.search_mark):
+        if not shown_id.startswith(self.native_id_prefix):
             return None
-        call_id = "toolu_" + shown_id.removeprefix(self.search_mark)
+        call_id = "toolu_" + shown_id.removeprefix(self.native_id_prefix)
         if part["type"] == "server_tool_use":
             return {"type": "tool_use", "id": call_id, "name": part["name"], "input": part["input"]}, None
         return None, self.result(call_id, echoed_outcome(part["content"]))

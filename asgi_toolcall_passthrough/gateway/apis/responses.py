@@ -139,13 +139,13 @@ class _ResponsesComposer(Composer):
         subject = {"item": item} if kind.startswith("output_item") else {"item_id": item["id"]}
         return self._event({"type": f"response.{kind}", "output_index": self._parts_sent - 1, **subject})
 
-    def search_begins(self, call: ToolCall) -> bytes:
+    def native_call_begins(self, call: ToolCall) -> bytes:
         self.earlier.append(item := begun_item(self.api.new_search_id(), call, self.declared[call.name].tool))
         self._next_index()
         stages = ["in_progress", "searching"] if item["type"] == "web_search_call" else ["in_progress"]
         return b"".join(map(self._search_event, ["output_item.added", *(f"{item['type']}.{each}" for each in stages)]))
 
-    def search_ends(self, outcome: Outcome) -> bytes:
+    def native_call_ends(self, outcome: Outcome) -> bytes:
         item = self.earlier[-1] = ended_item(self.earlier[-1], outcome)
         has_event = item["type"] == "mcp_call" or not outcome.error_code  # a search has none for a failure
         kinds = [f"{item['type']}.{item['status']}"] if has_event else []
@@ -197,7 +197,7 @@ class _ResponsesComposer(Composer):
 class ResponsesLoopApi(LoopApi):
     composer = _ResponsesComposer
     setting_keys = ("background", "conversation", "max_tool_calls")
-    search_mark = "ws_gateway_"
+    native_id_prefix = "ws_gateway_"
     continuation_key = "previous_response_id"
     result_key = "output"
 
@@ -263,7 +263,7 @@ class ResponsesLoopApi(LoopApi):
         return entry.get("call_id") if str(entry.get("type")).endswith("_output") else None
 
     def unshow(self, part: Object) -> tuple[Object | None, Object | None] | None:
-        _, mark, random = str(part.get("id")).partition(self.search_mark)
+        _, mark, random = str(part.get("id")).partition(self.native_id_prefix)
         if not mark:
             return None
         call, outcome = echoed_call(f"call_{random}", part)
