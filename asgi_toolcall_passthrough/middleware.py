@@ -9,7 +9,7 @@ from .dialects.base import Dialect
 from .dialects.traffic import is_someones_items
 from .edges.binding import RequestHandle
 from .edges.callers import Tenant, name_tenant
-from .edges.client import WRAPPED, pass_on, respond
+from .edges.client import WRAPPED, AlwaysTapped, leave_to_the_tap, pass_on, respond
 from .edges.context import RequestContext, Worker
 from .edges.intake import Verdict, take_in
 from .edges.request_ids import request_id
@@ -50,6 +50,9 @@ class ToolCallPassthroughMiddleware(Options):
             self.ping_interval,
         )
         self._gateway = Gateway(self.tools, limits) if self.tools else None
+        # Without tags, it is edge 4 that gives a client calls which it can tell apart.
+        respond_plainly = leave_to_the_tap if isinstance(self.app, AlwaysTapped) and self.tag_ids else respond
+        self._respond = self._gateway.serve if self._gateway else respond_plainly
         report, cache = Reporter([self.on_event] if self.on_event else []), Cache(self.cache_bytes)
         self._worker = Worker(
             dialects=Dialects(self.fields),
@@ -107,8 +110,9 @@ class ToolCallPassthroughMiddleware(Options):
         if intake is None:
             return
         if intake.verdict is Verdict.WHOLE:
-            serve = self._gateway.serve if self._gateway else respond
-            await serve(self.app, context, dialect, intake.body, scope, receive, _with_our_headers(send, context))
+            await self._respond(
+                self.app, context, dialect, intake.body, scope, receive, _with_our_headers(send, context)
+            )
         elif intake.verdict is Verdict.TOO_LARGE and not worker.observe:
             limit = f"{worker.max_body_bytes} bytes (max_body_bytes)"
             await send_json(send, 413, dialect.error(413, f"The request body is over this gateway's limit of {limit}."))

@@ -121,7 +121,7 @@ class Frames:
     def frames(self, text: str, calls: list[Any], thought: str = "hm") -> list[bytes]:
         wire = WIRES[self.dialect]
         turn = Spoken(text, calls, wire.state("c2lnbmF0dXJl", thought), id=f"{len(calls)}9MHDbslfkBeAs8l4bebGdFOJ6PeG")
-        return [_compact(frame) for frame in wire.api.frames(turn, "model-1-2027-01-01")]
+        return [compact(frame) for frame in wire.api.frames(turn, "model-1-2027-01-01")]
 
     def holding(self, piece: str) -> list[bytes]:
         """A stream in which two frames of the timed kind hold this piece."""
@@ -168,7 +168,7 @@ def _payload(frame: bytes) -> bytes:
     return (frame.partition(b"data: ")[2] or frame).strip()
 
 
-def _compact(frame: str | bytes) -> bytes:
+def compact(frame: str | bytes) -> bytes:
     if isinstance(frame, bytes):
         return frame
     if "data: " not in frame:

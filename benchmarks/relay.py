@@ -19,7 +19,7 @@ import httpx
 from asgi_toolcall_passthrough.asgi import App, Receive, Scope, Send, read_body
 from asgi_toolcall_passthrough.testing.vendor_apis import Spoken
 
-from .cases import _compact
+from .cases import compact
 from .processes import cpu_of, started, uvicorn
 from .traffic import WIRES, opaque, prose
 
@@ -185,7 +185,7 @@ class RelayFrame(_RelayCase):
         for _ in range(25):
             conversation = _Conversation(200)
             turn, request = conversation.new_turn("@@"), _WIRE.request(conversation.entries, stream=True)
-            frames = [_compact(frame) for frame in _WIRE.api.frames(turn, "model-1-2027-01-01")]
+            frames = [compact(frame) for frame in _WIRE.api.frames(turn, "model-1-2027-01-01")]
             at = max(n for n, frame in enumerate(frames) if b'"@"' in frame)
             timed = [frames[at].replace(b"@", b" word%d" % n) for n in range(count)]
             ours, shown = _stream(relay, request, frames[:at], timed, frames[at:])

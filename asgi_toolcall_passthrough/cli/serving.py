@@ -19,8 +19,8 @@ from ..asgi import App
 from ..settings import Settings, start_log, wrap
 from ..tenants import tenant_rule
 from .relay import Relay
-from .relay_protocol import RelayProtocol
-from .relay_routes import RelayRoutes
+from .relay.protocol import RelayProtocol
+from .relay.routes import RelayRoutes
 
 _server_log = logging.getLogger("uvicorn.error")
 RELAY_SERVER: dict[str, Any] = {

@@ -4,6 +4,7 @@ from xxhash import xxh3_64_hexdigest
 
 from ..asgi import App, Receive, Scope, Send, inner_scope, replay, share_routing
 from ..dialects.base import Dialect
+from ..ledger.history import History
 from ..ledger.origins import Origin
 from .binding import Binding, current
 from .client_reply import ClientReply
@@ -13,6 +14,10 @@ from .shown import expect_habit
 
 WRAPPED = "asgi_toolcall_passthrough.wrapped"
 """A scope key: an outer middleware of ours has this request already."""
+
+
+class AlwaysTapped:
+    """An app that passes each body on as it is, both ways, through a tapped client. It needs no edge 1 or 4."""
 
 
 async def respond(
@@ -27,10 +32,19 @@ async def respond(
     is_rewritten: bool = False,
 ) -> None:
     """`is_rewritten`: the body is not the one that the scope's headers describe."""
-    call = await _prepare(context, dialect, body, scope["path"])
-    if call is None:
+    history = await _read(context, dialect, body, scope["path"])
+    if history is None:
         await pass_on(app, context, inner_scope(scope, body) if is_rewritten else scope, replay(body, receive), send)
         return
+    call = ModelCall(
+        context,
+        history,
+        body,
+        _route(context, dialect, scope["path"]),
+        is_upstream=False,
+        makes_turn=dialect.makes_turn(scope["path"]),
+    )
+    await call.prepare()
     token = current.set(Binding(context))
     try:
         while not await _call_app(app, call, body if is_rewritten else None, scope, receive, send):
@@ -39,6 +53,15 @@ async def respond(
         # A task that the app started keeps this context, and may go on to serve other requests.
         context.close()
         current.reset(token)
+
+
+async def leave_to_the_tap(
+    app: App, context: RequestContext, dialect: Dialect, body: bytes, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """In place of `respond`, for an app that is `AlwaysTapped`."""
+    is_for_a_model = await _read(context, dialect, body, scope["path"])
+    inner = inner_scope(scope) if is_for_a_model and not context.worker.observe else scope
+    await pass_on(app, context, inner, replay(body, receive), send)
 
 
 async def pass_on(app: App, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,18 +100,15 @@ async def _call_app(
     return not reply.is_withdrawn
 
 
-async def _prepare(context: RequestContext, dialect: Dialect, body: bytes, path: str) -> ModelCall | None:
+async def _read(context: RequestContext, dialect: Dialect, body: bytes, path: str) -> History | None:
     try:
-        history = await context.read_client(dialect, body, path)
+        return await context.read_client(dialect, body, path)
     except Exception as error:
         context.report_fault(error, "reading a request")
         return None
-    if history is None:
-        return None
-    # We cannot know the vendor here, so the route and the model's name stand in for it. A path can hold a key.
-    makes_turn = dialect.makes_turn(path)
-    route = xxh3_64_hexdigest(dialect.model_route(path).encode(errors="replace"))
-    origin = Origin(f"route {route}", context.records.model)
-    call = ModelCall(context, history, body, origin, is_upstream=False, makes_turn=makes_turn)
-    await call.prepare()
-    return call
+
+
+def _route(context: RequestContext, dialect: Dialect, path: str) -> Origin:
+    """We cannot know the vendor here, so the route and the model's name stand in for it."""
+    route = xxh3_64_hexdigest(dialect.model_route(path).encode(errors="replace"))  # a path can hold a key
+    return Origin(f"route {route}", context.records.model)

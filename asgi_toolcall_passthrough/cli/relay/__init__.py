@@ -9,13 +9,14 @@ import aiohttp
 import anyio
 import httpx
 
-from ..asgi import START, Headers, Message, Receive, Scope, Send, body_message, send_json
-from ..dialects import Dialects
-from ..dialects.chat import openai_error
-from ..edges.callers import CREDENTIAL_HEADERS
-from ..events import logger
-from ..taps.aiohttp import read_arrived
-from .relay_client import FAILURES, Upstream, describe_failure
+from ...asgi import START, Headers, Message, Receive, Scope, Send, body_message, send_json
+from ...dialects import Dialects
+from ...dialects.chat import openai_error
+from ...edges.callers import CREDENTIAL_HEADERS
+from ...edges.client import AlwaysTapped
+from ...events import logger
+from ...taps.aiohttp import read_arrived
+from .client import FAILURES, Upstream, describe_failure
 
 _HOP_BY_HOP = frozenset(
     {
@@ -52,7 +53,7 @@ def http_url(name: str, text: str) -> httpx.URL:
     raise ValueError(f"{name} must be a URL such as http://127.0.0.1:4000, with no user name and no query")
 
 
-class Relay:
+class Relay(AlwaysTapped):
     def __init__(self, upstream: str, timeout: float = 600, tenant_header: str = "") -> None:
         """`tenant_header` names a header that is for us alone."""
         self._upstream = Upstream(http_url("upstream", upstream), timeout)

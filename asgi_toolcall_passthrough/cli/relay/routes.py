@@ -1,9 +1,9 @@
 """What the relay answers by itself, without the upstream: its health route, and a request for a WebSocket."""
 
-from ..asgi import Receive, Scope, Send, header, send_json
-from ..dialects.chat import openai_error
-from ..kinds import words
-from ..middleware import ToolCallPassthroughMiddleware
+from ...asgi import Receive, Scope, Send, header, send_json
+from ...dialects.chat import openai_error
+from ...kinds import words
+from ...middleware import ToolCallPassthroughMiddleware
 
 HEALTH_PATH = "/_toolcall-passthrough/health"
 

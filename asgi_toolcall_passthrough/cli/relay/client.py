@@ -9,9 +9,9 @@ import httpx
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
-from ..asgi import Headers
+from ...asgi import Headers
+from .connection import Connection, WriteTimeout
 from .forward_proxy import forward_proxy_for
-from .relay_connection import Connection, WriteTimeout
 
 FAILURES = (aiohttp.ClientError, HttpProcessingError)
 """What a call or its reply's body raises when the upstream is at fault."""
