@@ -4,10 +4,13 @@ Words on the command line choose tables: `conversations`, `sizes`, `frames`, `re
 """
 
 import gc
+import logging
 import random
 import resource
+import socket
 import sys
 import tempfile
+import time
 import tracemalloc
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -42,35 +45,71 @@ def history(calls: int, result_bytes: int) -> Traffic:
     return CHAT.request(entries), [CHAT.reply(signed_call())]
 
 
+def tiny_messages(count: int) -> Traffic:
+    pair = [{"role": role, "content": "a" * 40} for role in ("user", "assistant")]
+    return CHAT.request(pair * (count // 2)), [CHAT.reply(signed_call())]
+
+
 def text_stream(frames: int) -> Traffic:
     first, text, *rest = (frame.encode() for frame in CHAT.api.frames(Spoken("Some words. " * 4), "m"))
     return CHAT.request([CHAT.ask("Go.")], stream=True), [first, *[text] * frames, *rest]
 
 
-SIZES: list[tuple[str, Callable[[int], Traffic], tuple[int, int]]] = [
+SIZES: list[tuple[str, Callable[[int], Traffic], tuple[int, ...]]] = [
     ("calls of 200 B", lambda calls: history(calls, 200), (300, 3000)),
+    ("tiny messages", tiny_messages, (2000, 20_000, 300_000)),
     ("MB of history", lambda size: history(100, size * MB // 115), (4, 40)),
-    ("text frames", text_stream, (10_000, 100_000)),
 ]
 
 
 async def growth_with_size() -> None:
-    print("| Never seen before | Added CPU, ms | Peak memory, MB |\n|---|--:|--:|")
+    print("| Never seen before | Added CPU, ms | Peak memory, MB | Longest stall, ms | Without collections |")
+    print("|---|--:|--:|--:|--:|")
     for unit, make, sizes in SIZES:
         for size in sizes:
-            request, chunks = make(size)
-            await print_cost(f"{size:,} {unit}", Exchange(CHAT.path, request, chunks))
+            exchange = Exchange(CHAT.path, *make(size))
+            stalls = [await longest_stall(exchange, collects=collects) * 1000 for collects in (True, False)]
+            print(f"| {size:,} {unit} | {await cost(exchange)} | {stalls[0]:.0f} | {stalls[1]:.0f} |", flush=True)
+
+
+async def longest_stall(exchange: Exchange, *, collects: bool) -> float:
+    """How late a task that wakes each millisecond and uses a socket, as a stream does, gets to run. In seconds."""
+    proxy, delays = Proxy(), [0.0]
+    proxy.chunks = exchange.chunks
+    app = ToolCallPassthroughMiddleware(proxy, store="memory://")
+
+    async def stream(sender: socket.socket, receiver: socket.socket) -> None:
+        while True:
+            due = time.perf_counter() + 0.001
+            await anyio.sleep(0.001)
+            receiver.recv(sender.send(b"x"))
+            delays.append(time.perf_counter() - due)
+
+    gc.collect()
+    gc.enable() if collects else gc.disable()
+    sender, receiver = socket.socketpair()
+    with sender, receiver:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(stream, sender, receiver)
+            await anyio.sleep(0.01)
+            await cpu_of_request(app, exchange.path, exchange.request)
+            await anyio.sleep(0.01)
+            tasks.cancel_scope.cancel()
+    gc.enable()
+    return max(delays)
 
 
 async def huge_frames() -> None:
-    print("| 30 MB in one frame, in 1 kB chunks | Added CPU, ms | Peak memory, MB |\n|---|--:|--:|")
+    print("| A reply of | Added CPU, ms | Peak memory, MB |\n|---|--:|--:|")
     for name, make in HUGE.items():
-        await print_cost(name, make(30 * MB))
+        print(f"| 30 MB in one frame, in 1 kB chunks: {name} | {await cost(make(30 * MB))} |", flush=True)
+    for count in (10_000, 100_000):
+        print(f"| {count:,} text frames | {await cost(Exchange(CHAT.path, *text_stream(count)))} |", flush=True)
 
 
-async def print_cost(name: str, exchange: Exchange) -> None:
+async def cost(exchange: Exchange) -> str:
     added, _ = await added_cpu_and_bytes_stored(exchange)
-    print(f"| {name} | {added / 1e6:,.0f} | {await peak_memory(exchange) / MB:,.1f} |", flush=True)
+    return f"{added / 1e6:,.0f} | {await peak_memory(exchange) / MB:,.1f}"
 
 
 async def growing_replies() -> None:
@@ -146,6 +185,7 @@ TABLES = {"conversations": conversations, "sizes": growth_with_size, "frames": h
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_AS, (4000 * MB, resource.RLIM_INFINITY))
+    logging.disable(logging.WARNING)  # these histories have no records
     for word in sys.argv[1:] or TABLES:
         anyio.run(TABLES[word])
         print()

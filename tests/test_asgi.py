@@ -369,3 +369,23 @@ async def test_a_429_whose_body_never_comes_reaches_the_proxy():
         response = await http_for(wrap(proxy)).post(CHAT, json=chat(user(), assistant(call()), result()))
     await anyio.wait_all_tasks_blocked()
     assert (response.status_code, len(anyio.get_running_tasks())) == (429, tasks)
+
+
+@pytest.mark.parametrize(
+    "headers, part",
+    [
+        ([(b"content-type", b"text/event-stream")], b'data: {"choices": [{"del'),
+        ([(b"content-type", b"application/json"), (b"content-length", b"99")], b'{"choices": ['),
+    ],
+)
+async def test_an_app_that_returns_with_its_reply_unfinished_has_all_of_its_bytes_passed_on(headers, part):
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": part, "more_body": True})
+
+    async def send(message):
+        got.append(message)
+
+    got = []
+    await wrap(app)(http_scope(), receiver(chat(user())), send)
+    assert (got[0]["status"], b"".join(each["body"] for each in got[1:]), got[-1]["more_body"]) == (200, part, True)

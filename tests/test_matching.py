@@ -8,7 +8,24 @@ import pytest
 
 from asgi_toolcall_passthrough import MemoryStore
 
-from .support import CHAT, TAG, Rig, assistant, call, chat, completion, google, long_id, result, stripped, system, user
+from .support import (
+    CHAT,
+    TAG,
+    Rig,
+    assistant,
+    call,
+    chat,
+    completion,
+    delta,
+    events_of,
+    google,
+    long_id,
+    result,
+    sse,
+    stripped,
+    system,
+    user,
+)
 
 pytestmark = pytest.mark.anyio
 POSITIONAL = ["call_0", "functions.weather:0", "weather_1", "", "toolu_01", "call_000000000000000000000001"]
@@ -367,3 +384,15 @@ async def test_a_warm_worker_sends_what_a_cold_one_does_for_twins_under_two_syst
             == expected
         )
         history += [assistant(call("call_0")), result()]
+
+
+@pytest.mark.parametrize("count", [2, 50])
+@pytest.mark.parametrize("make_id, tidies", [(long_id, False), ("c{}".format, False), ("c{}".format, True)])
+async def test_calls_whose_frames_each_claim_to_be_the_last_all_get_their_values_back(count, make_id, tidies):
+    rig, calls = Rig(), [call(make_id(n), extra_content=google(n)) for n in range(count)]
+    frames = [delta("tool_calls", tool_calls=[each | {"index": n}]) for n, each in enumerate(calls)]
+    shown = events_of((await rig.post(chat(user()), sse(*frames, "[DONE]"))).content)
+    arguments = {"arguments": "{}"} if tidies else {}
+    echo = assistant(*(call(each["choices"][0]["delta"]["tool_calls"][0]["id"], **arguments) for each in shown))
+    sent = (await rig.upstream(chat(user(), echo, result())))["messages"][1]["tool_calls"]
+    assert [each["extra_content"] for each in sent] == [each["extra_content"] for each in calls]

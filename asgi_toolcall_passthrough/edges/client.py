@@ -88,6 +88,7 @@ async def _call_app(
     reply = ClientReply(call, send)
     try:
         await app(inner, replay(edited or call.history.document.body, receive), reply.send)
+        await reply.flush()
     except Exception:
         await reply.on_exception()
         if not reply.is_withdrawn:  # Starlette raises after it has sent its 500

@@ -131,9 +131,12 @@ class ClientReply:
             await self._send(body_message(b"".join(self._held), more=True))
 
     async def on_exception(self) -> None:
-        """The client still gets all that the app has sent."""
         if self._status < 300:
             await self._call.note_crash()
+        await self.flush()
+
+    async def flush(self) -> None:
+        """The app is done. If it has left its reply unfinished, the client still gets all that it has sent."""
         await self._release()
         if self._editor and (rest := self._editor.abandon()):
             await self._send(body_message(rest, more=True))

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from msgspec.structs import replace
 from xxhash import xxh3_64
 
-from ..dialects.turns import Turn
+from ..dialects.turns import Turn, fields_beyond
 from ..events import EventKind
 from ..ledger.keys import Key, NewRecord, id_key
 from ..ledger.records import Kind, Record, call_positions
@@ -106,7 +106,7 @@ class ShownRecording:
         reply = reply_digest(shown)
         source = next((each for each in reversed(issued) if each.reply == reply), None)
         is_same = source and source.calls == shown.calls and source.dialect == dialect
-        shows_all = source and is_same and all(field in shown.fields for field in source.fields)
+        shows_all = source and is_same and not fields_beyond(shown.fields, source.fields)
         if any(each.fields for each in issued) and not (shows_all and self._habit is _Habit.RELAYS_BYTES):
             self._learn(_Habit.SHOWS_ALL_FIELDS if shows_all else _Habit.HIDES_FIELDS)
         if source and shows_all and source.shown_on:

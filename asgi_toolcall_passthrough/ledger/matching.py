@@ -7,6 +7,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from ..dialects.field_values import tokens
+from ..dialects.ids import tag_in
 from ..dialects.turns import Turn
 from ..stores.base import VALUES_PER_KEY
 from .keys import Anchor, Conversation, Key, Lookup, id_key
@@ -165,9 +166,12 @@ class Matcher:
         records = self._preferred(records)  # there can be one from each side of the proxy
         if len(records) <= 1:
             return _Fit(Evidence.OWN_ID, records, is_tie=False, is_by_id_alone=True)
-        # A field came late, or the id was used again.
-        records = _narrowed(records, lambda record: self._conversation.is_input_of(record, position))
-        return _Fit(Evidence.OWN_ID, records, not _are_twins(records))
+        # A field or a call came late, or the id was used again.
+        conversation = self._conversation
+        records = _narrowed(records, lambda record: conversation.is_input_of(record, position))
+        records = _narrowed(records, lambda record: record.reply == conversation.history.replies[position])
+        # A tag is never used again, so the newest record is the whole turn.
+        return _Fit(Evidence.OWN_ID, records, not (_are_twins(records) or tag_in(conversation.ids[position][0])))
 
     def _by_anchor(self, position: int, anchor: Anchor, *, is_known: bool) -> _Fit:
         history = self._conversation.history
