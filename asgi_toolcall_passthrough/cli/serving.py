@@ -3,6 +3,7 @@
 Workers are new processes. Each calls `relay_app` or `users_app` with no argument, and reads the settings for itself.
 """
 
+import gc
 import logging
 import os
 import signal
@@ -42,7 +43,9 @@ def relay_app(settings: Settings | None = None) -> App:
     tenant = settings.get("tenant", "credential")
     with settings.naming_sources():
         relay = Relay(upstream, timeout, tenant_rule(tenant).header)
-    return RelayRoutes(wrap(relay, settings))
+    app = RelayRoutes(wrap(relay, settings))
+    gc.freeze()  # or each full collection goes over all that was imported, while every stream waits
+    return app
 
 
 def users_app(settings: Settings | None = None) -> App:

@@ -114,6 +114,7 @@ class History:
         """Whether going over all of it could hold the event loop for more than a few milliseconds."""
         return len(self.turns) > _LONG_TURNS or len(self.document.text) > _LONG_BYTES
 
+    @cached_property
     def has_fields(self) -> bool:
         return any(step.turn.fields for step in self.turns)
 

@@ -35,7 +35,7 @@ class Restorer:
         """Of the records that it looks for."""
         self.conversation = Conversation(history, ids_on_either_side(history, client.history if client else None))
         self.writer = Writer(history, takes_tags_off=is_upstream)
-        self.may_carry = bool(client and client.history.has_fields())
+        self.may_carry = bool(client and client.history.has_fields)
         """The client sent fields that the proxy may have dropped."""
         self.may_take_back = bool(client and client.decisions)
         """Edge 1 added fields, before the proxy chose where to send them."""

@@ -54,7 +54,7 @@ async def plan_from(
         # Without this test, a vendor that issues no state would have all of its turns looked up on every request.
         if old.expects_records or has_records():
             return True
-        return restorer.is_upstream and (restorer.may_carry or restorer.may_take_back or history.has_fields())
+        return restorer.is_upstream and (restorer.may_carry or restorer.may_take_back or history.has_fields)
 
     is_checked, is_retry = expects_records(), kept[-1] is not None
     again = _in_doubt(kept, inputs, unknown[0] if unknown else len(kept)) if is_checked else []
