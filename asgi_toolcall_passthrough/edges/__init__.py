@@ -11,11 +11,13 @@
 A router can send any call where no tap sees it. So edge 4 also records what the client is shown (`shown.py`), and
 edge 1 restores that. This is the *fallback*. Edge 2 takes it out again for a vendor that may not have it.
 Both sides use one driver, `ModelCall` in `driver.py`, which does the I/O around the decisions of `ledger/`.
+`losses.py` warns of turns that go without their state.
 
 Terms:
 
     turn      One reply of the assistant, as it stands in a reply or in a later request's history.
     entry     One element of a history: a message, a content or an item.
+    step      A turn, and the messages and results that follow it.
     field     One piece of vendor state on a turn, such as a signature or a list of thinking blocks.
     record    What is stored about a turn.
     dialect   One API's way to write all of these.

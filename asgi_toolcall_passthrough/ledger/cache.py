@@ -1,4 +1,4 @@
-"""The process's one cache, bounded in bytes. The repository and `incremental.py` share it."""
+"""The process's one cache, bounded in bytes. Records, `incremental/` and a few notes of the edges share it."""
 
 import threading
 from collections import OrderedDict
