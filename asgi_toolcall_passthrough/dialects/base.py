@@ -105,8 +105,7 @@ class Dialect(ABC):
     def model_route(self, path: str) -> str:
         """The part of a path that a model's streamed, buffered and counting routes share."""
         has_own_segment = not self.makes_turn(path) and ":" not in path
-        path = path.rstrip("/").rpartition("/")[0] if has_own_segment else path.rstrip("/").partition(":")[0]
-        return path.removesuffix("-with-response-stream").removesuffix("-stream")
+        return path.rstrip("/").rpartition("/")[0] if has_own_segment else path.rstrip("/").partition(":")[0]
 
     def open(self, body: bytes, text: bytes) -> Document:
         return Document(body, text, self.request_shape.decode, (self.history_key,))

@@ -8,12 +8,11 @@ from typing import Any, ClassVar
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
-from ..wire.aws_events import AwsEvents, is_aws_stream
 from ..wire.document import Document
-from ..wire.framing import Framing
 from ..wire.values import REMOVE, Inside, Json, Object, Path, decoder, first_byte, members, splice
 from .assembler import Assembler, IdPlace
-from .base import Dialect, Request, Role, user_role
+from .base import Request, Role, user_role
+from .bedrock import Bedrock
 from .block_order import OURS, TEXT, call_kind
 from .blocks import Blocks, keys_beyond
 from .claude_thinking import REASONING_CONTENT, THINKING, for_converse
@@ -188,7 +187,7 @@ class _ConverseAssembler(Assembler):
         return {0: _turn(self._blocks(), self._text)} if self.ended else {}
 
 
-class BedrockConverse(Dialect):
+class BedrockConverse(Bedrock):
     name = "bedrock-converse"
     route = re.compile(r"/model/.{1,2048}/converse(?:-stream)?/?$")
     history_key = "messages"
@@ -232,14 +231,8 @@ class BedrockConverse(Dialect):
             return body
         return splice(body, {_MODEL_FIELDS: Inside(dict.fromkeys(_THINKING_SWITCHES, REMOVE))})
 
-    def framing(self, opening: bytes, limit: int) -> Framing | None:
-        return AwsEvents(limit) if is_aws_stream(opening) else super().framing(opening, limit)
-
     def assembler(self, request: Request) -> Assembler:
         return _ConverseAssembler()
-
-    def error(self, status: int, message: str) -> Object:
-        return {"message": message}
 
 
 class ConverseCount(BedrockConverse):

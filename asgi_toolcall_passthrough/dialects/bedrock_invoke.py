@@ -4,11 +4,11 @@ import re
 from binascii import a2b_base64
 from collections.abc import Sequence
 
-from ..wire.aws_events import AwsChunks, is_aws_stream
-from ..wire.framing import Framing
-from ..wire.values import Object, decoder
+from ..wire.aws_events import AwsChunks
+from ..wire.values import decoder
 from .assembler import Assembler
 from .base import Request
+from .bedrock import Bedrock
 from .heads import fail_on_error
 from .messages import Messages, MessagesAssembler, MessagesRequest
 
@@ -34,16 +34,11 @@ class _InvokeAssembler(MessagesAssembler):
         super().add(payloads)
 
 
-class BedrockInvoke(Messages):
+class BedrockInvoke(Bedrock, Messages):
     name = "bedrock-invoke"
     route = re.compile(r"/model/.{1,2048}/invoke(?:-with-response-stream)?/?$")
     request_shape = decoder(_Request)
-
-    def framing(self, opening: bytes, limit: int) -> Framing | None:
-        return AwsChunks(limit) if is_aws_stream(opening) else super().framing(opening, limit)
+    aws_framing = AwsChunks
 
     def assembler(self, request: Request) -> Assembler:
         return _InvokeAssembler()
-
-    def error(self, status: int, message: str) -> Object:
-        return {"message": message}

@@ -1,6 +1,5 @@
-"""One call to a model, from either side. The ledger decides, and this does the reading, writing and reporting."""
+"""One call to a model, from either side. The ledger decides, and this does the reading and writing."""
 
-import logging
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -8,11 +7,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from ..blocking import off_the_loop
 from ..dialects.ids import IdTagger, is_read_by_model
 from ..dialects.turns import Turn
-from ..events import EventKind, logger
-from ..ledger.attempts import AS_REMEMBERED, Attempts
+from ..events import EventKind
+from ..ledger.attempts import Attempts
 from ..ledger.client_side import ClientSide
 from ..ledger.decision import Decision
-from ..ledger.explain import evidence_lines
 from ..ledger.history import History
 from ..ledger.keys import Key, NewRecord
 from ..ledger.matching import Match, ids_to_file
@@ -21,11 +19,8 @@ from ..ledger.records import Kind, Record
 from ..ledger.restore import GIVE_UP_AFTER, Restorer
 from ..ledger.steps import long_ids
 from .context import ClientEdit, RequestContext
-from .losses import Losses, is_repeat, note_reply
-
-_OUTCOMES = frozenset(
-    {EventKind.INTACT, EventKind.RESTORED, EventKind.REPLACED, EventKind.WITHHELD, EventKind.AMBIGUOUS}
-)
+from .losses import note_reply
+from .reports import CallReports
 
 _DECISIONS_ON_THE_LOOP = 120
 """They take about 5 ms."""
@@ -71,8 +66,7 @@ class ModelCall:
         self._restorer = Restorer(history, self._client_side(), origin, context.worker.origins, is_upstream=is_upstream)
         self._attempts: Attempts | None = None
         self._ids_to_file: list[tuple[Record, list[Key]]] = []
-        self._source = context.source
-        self._reported_loss: bytes = b""
+        self._reports = CallReports(context, self._restorer)
 
     def _client_side(self) -> ClientSide | None:
         client, edit = self.context.client, self.context.client_edit
@@ -100,8 +94,10 @@ class ModelCall:
 
     # Before the reply
 
-    @_off_the_loop_if_long
     async def prepare(self) -> None:
+        await (off_the_loop(self._prepare) if self.history.is_large else self._prepare())
+
+    async def _prepare(self) -> None:
         context, restorer, worker = self.context, self._restorer, self.context.worker
         try:
             plan = await worker.planner.plan(restorer, self._decide, self._may_have_records)
@@ -160,59 +156,13 @@ class ModelCall:
         if attempts is None or not attempts.plan.decisions:
             return
         try:
-            self._report(attempts, is_accepted=is_accepted)
+            self._reports.outcomes(attempts, is_accepted=is_accepted)
             if self._ids_to_file:
                 await context.records.add_keys(self._ids_to_file)
             if is_accepted and attempts.remedied:
                 await self._remember(attempts.remedy_records())
         except Exception as error:
             context.report_fault(error, "concluding")
-
-    def _report(self, attempts: Attempts, *, is_accepted: bool) -> None:
-        """A turn counts once, at the edge that is nearest to the vendor."""
-        context = self.context
-        by_edge_1 = context.client_edit.plan.outcomes if self._restorer.may_take_back and context.client_edit else {}
-        for kind, count, detail in attempts.events(is_accepted=is_accepted, losses=self._explain_losses):
-            if not self._is_upstream and kind in _OUTCOMES and self._is_left_to_edge_2(attempts):
-                continue
-            for done in (EventKind.RESTORED, EventKind.REPLACED) if kind is EventKind.INTACT else ():
-                if share := min(count, by_edge_1.get(done, 0)):
-                    self._report_one(done, share)
-                    count -= share
-            if count:
-                self._report_one(kind, count, detail)
-        if logger.isEnabledFor(logging.DEBUG) and (self._is_upstream or not self._is_left_to_edge_2(attempts)):
-            for line in evidence_lines(self.history, attempts.plan.decisions):
-                logger.debug("%s (%s)", line, self._source)
-
-    def _report_one(self, kind: EventKind, count: int, detail: str = "") -> None:
-        # Clients try a refused request again and again.
-        is_known = kind is EventKind.REFUSED and is_repeat(self.context, (self.history.inputs[0], detail))
-        is_known |= detail == AS_REMEMBERED
-        self.context.report(kind, count, self.history.dialect.name, detail, self._source, is_repeat=is_known)
-
-    def _explain_losses(self) -> str:
-        assert self._attempts
-        return Losses(self.context, self._restorer, self._attempts.first_plan, vendor_has_state=True).explain()
-
-    def _report_losses(self, *, vendor_has_state: bool) -> bytes:
-        """Returns what the reply's record is to say of them."""
-        attempts = self._attempts
-        if not (attempts and attempts.plan.decisions):
-            return b""
-        losses = Losses(self.context, self._restorer, attempts.plan, vendor_has_state=vendor_has_state)
-        if not losses.positions:
-            return b""
-        is_news, mark = losses.take_as_reported()
-        if is_news and not attempts.remedied:  # the remedy's own warning has said it
-            self._report_one(EventKind.LOST, len(losses.positions), losses.explain())
-        return mark
-
-    def _is_left_to_edge_2(self, attempts: Attempts) -> bool:
-        """A proxy can start its reply before it calls upstream. Then the last turn tells where that call will go."""
-        last = attempts.plan.decisions[-1].match.record
-        is_expected = last and last.kind is not Kind.SHOWN and not self.context.missed_a_call
-        return bool(self.context.upstream_status or is_expected)
 
     async def _remember(self, remedies: Sequence[NewRecord]) -> None:
         self.context.worker.planner.forget_plan(self._restorer)
@@ -230,7 +180,7 @@ class ModelCall:
             self.context.report_fault(fault, "recovering")
             return False
         detail = f"{self.origin} refused a field too late for us to try again; the client's retry will go without it"
-        self._report_one(EventKind.REFUSED, 1, detail)
+        self._reports.event(EventKind.REFUSED, 1, detail)
         return True
 
     @_off_the_loop_if_long
@@ -284,8 +234,8 @@ class ModelCall:
         # A vendor that never issues a field costs no write.
         if len(with_fields) < len(turns) and not (self.expects_state or await context.records.read_marker(self._kind)):
             turns = with_fields
-        if not self._reported_loss:
-            self._reported_loss = self._report_losses(vendor_has_state=bool(turns))
+        if self._attempts:
+            self._reports.losses(self._attempts, vendor_has_state=bool(turns))
         if not turns:
             return
         last = self._attempts.plan.decisions[-1:] if self._attempts else []
@@ -293,9 +243,9 @@ class ModelCall:
         is_own = self._is_upstream and context.is_clients_own(self.history)
         is_shown = is_own and not reverts and context.client and context.client.dialect is self.history.dialect
         more = {"reverts": reverts, "model": model, "shown_on": context.shows_all_on if is_shown else None}
-        records = [self.new_record(self._kind, turn, reported_loss=self._reported_loss, **more) for turn in turns]
+        records = [self.new_record(self._kind, turn, reported_loss=self._reports.loss_mark, **more) for turn in turns]
         if self._is_upstream:
             context.issued += records
         await context.records.save(records, self._kind)
         if with_fields:
-            self._report_one(EventKind.RECORDED, len(with_fields))
+            self._reports.event(EventKind.RECORDED, len(with_fields))

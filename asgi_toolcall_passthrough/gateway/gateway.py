@@ -45,7 +45,7 @@ class Gateway:
                 prepare = partial(
                     request.prepare, by_name(tools(_caller(context, scope))) if callable(tools) else tools
                 )
-                await (off_the_loop(prepare) if history.is_long else prepare())
+                await (off_the_loop(prepare) if history.is_large else prepare())
                 first = request.first_body
         except Refusal as refusal:
             await send_json(send, 400, dialect.error(400, str(refusal)))

@@ -16,7 +16,7 @@ from ..wire.document import Document
 from .dates import without_dates
 from .steps import Place, Step, digest, read_entry, read_steps
 
-_LONG_TURNS, _LONG_BYTES = 1000, 4_000_000
+_LONG_TURNS, _LARGE_BYTES = 1000, 4_000_000
 
 
 class TooMuch(Exception):
@@ -91,8 +91,7 @@ class History:
         """Of each step, and of the end."""
         self.replies = [step.reply for step in turns]
         self.long_ids = [step.long_ids for step in turns]
-        self.continues = str(document.view.continues).encode()
-        """Names the history that the vendor keeps."""
+        self.continues = continued_by(document)
         self.inputs = self._digest_inputs(first_inputs)
         """For each position, a digest of all that comes before it, but for the opening."""
         self.format_1_inputs: list[tuple[bytes, bytes]] = []
@@ -111,8 +110,13 @@ class History:
 
     @property
     def is_long(self) -> bool:
-        """Whether going over all of it could hold the event loop for more than a few milliseconds."""
-        return len(self.turns) > _LONG_TURNS or len(self.document.text) > _LONG_BYTES
+        """Whether going over its turns could hold the event loop for more than a few milliseconds."""
+        return len(self.turns) > _LONG_TURNS
+
+    @property
+    def is_large(self) -> bool:
+        """The same for its turns or its bytes."""
+        return self.is_long or len(self.document.text) > _LARGE_BYTES
 
     @cached_property
     def has_fields(self) -> bool:
@@ -151,6 +155,11 @@ class History:
         """The bytes at a place in the step of this turn. The first step is that of position -1."""
         offset = self.offsets[position + 1]
         return self.document.text[offset + place.start : offset + place.stop]
+
+
+def continued_by(document: Document) -> bytes:
+    """The name of the earlier history that the vendor keeps, if any."""
+    return str(document.view.continues).encode()
 
 
 def seed_for(tenant: bytes) -> int:

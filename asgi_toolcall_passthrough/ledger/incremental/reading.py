@@ -1,6 +1,6 @@
 """Find a checkpoint's steps in a new body by the hash of their bytes, and parse only what stands between them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import compress, count
 from operator import attrgetter, ne
 from typing import NamedTuple
@@ -9,9 +9,10 @@ from xxhash import xxh3_128_digest
 
 from ...dialects.base import Dialect
 from ...wire.document import Document
-from ..history import Allowance, History, Opening, read_first_steps, read_whole
+from ..history import Allowance, History, Opening, continued_by, read_first_steps, read_whole
 from ..steps import NO_TURN, Step, read_steps
 from .checkpoints import Checkpoint, KnownStep, Trail
+from .deciding import KeptPlan
 
 _DIGEST = attrgetter("digest")
 _FIRST_BYTES = 96
@@ -21,6 +22,8 @@ _MISSES = 8
 """After this many steps in a row that are not found, the rest is read anew."""
 _LOOKALIKES = 32
 """How many places that begin like a step are tried."""
+_EDITED_AT_THE_END = 2
+"""Steps, as by a client that moves its cache markers."""
 _STEP_BYTES = 1500
 """About what a step weighs in memory, without its fields and beside its first call."""
 _CALL_BYTES = 400
@@ -30,6 +33,10 @@ _HASHED_PER_READ = 8
 
 class KeptHistory(History):
     checkpoint: Checkpoint
+
+    def make_checkpoint(self, key: object, known: list[KnownStep], plans: Mapping[Hashable, KeptPlan]) -> None:
+        weight = sum([each.weight for each in known])
+        self.checkpoint = Checkpoint(key, known, weight, self.continues, self.inputs, self.format_1_inputs, plans)
 
 
 class _Run(NamedTuple):
@@ -44,41 +51,39 @@ class _Reading(NamedTuple):
     opening: Opening
     start: int
     steps: list[KnownStep]
+    last_known: int
+    """The place in the checkpoint of the last step that was found."""
 
 
 def read_from(
     old: Checkpoint | None, trail: Trail, dialect: Dialect, document: Document, seed: int, allowance: Allowance
 ) -> KeptHistory:
     allowance.check(size=len(document.text) // _HASHED_PER_READ, total_entries=len(old.steps) if old else 0)
-    runs = _find_runs(document.text, old.steps, trail, seed) if old else []
-    reading = None
-    if old and runs:
-        reading = _read_around(runs, old.steps, dialect, document, seed, allowance)
-        if not reading and (runs := _without_edges(runs, old.steps)):
-            reading = _read_around(runs, old.steps, dialect, document, seed, allowance)
-    if not reading:
+    reading = _read_with(old.steps, trail, dialect, document, seed, allowance) if old else None
+    if not (old and reading):
         opening, start, steps = read_whole(dialect, document, seed, allowance)
-        reading, old = _Reading(opening, start, _made_known(steps, document.text, start, seed)), None
+        history = KeptHistory(dialect, document, opening, start, steps, seed)
+        history.make_checkpoint(object(), _made_known(steps, document.text, start, seed), {})
+        return history
 
-    same = (
-        _count_same(old.steps, reading.steps) if old and old.continues == str(document.view.continues).encode() else 0
-    )
-    steps, inputs = [each.step for each in reading.steps], old.inputs[:same] if old else ()
-    history = KeptHistory(dialect, document, reading.opening, reading.start, steps, seed, inputs)
-    if old:
-        history.format_1_inputs, history.is_continued = old.format_1_inputs[:same], True
-    # A request that goes back to an earlier point may be a branch, whose parent goes on.
-    goes_on = old and runs[-1].steps.stop >= len(old.steps) - 2
-    history.checkpoint = Checkpoint(
-        old.key if old and goes_on else object(),
-        reading.steps,
-        sum([each.weight for each in reading.steps]),
-        history.continues,
-        history.inputs,
-        history.format_1_inputs,
-        old.plans if old else {},
-    )
+    same = _count_same(old.steps, reading.steps) if old.continues == continued_by(document) else 0
+    steps = [each.step for each in reading.steps]
+    history = KeptHistory(dialect, document, reading.opening, reading.start, steps, seed, old.inputs[:same])
+    history.format_1_inputs, history.is_continued = old.format_1_inputs[:same], True
+    # A request that goes back to an earlier point may be a branch, whose parent goes on and keeps its checkpoint.
+    is_branch = reading.last_known < len(old.steps) - 1 - _EDITED_AT_THE_END
+    history.make_checkpoint(object() if is_branch else old.key, reading.steps, old.plans)
     return history
+
+
+def _read_with(
+    known: list[KnownStep], trail: Trail, dialect: Dialect, document: Document, seed: int, allowance: Allowance
+) -> _Reading | None:
+    runs = _find_runs(document.text, known, trail, seed)
+    for each in (runs, _without_edges(runs, known)):
+        if each and (reading := _read_around(each, known, dialect, document, seed, allowance)):
+            return reading
+    return None
 
 
 def _count_same(old: Sequence[KnownStep], new: Sequence[KnownStep]) -> int:
@@ -146,7 +151,7 @@ def _read_around(
             if leading.size or (dialect.joins_entries and _ends_with_its_turn(steps[-1].step)):
                 return None
             steps += _made_known(new, document.text, run.stop, seed)
-    return _Reading(opening, start, steps)
+    return _Reading(opening, start, steps, runs[-1].steps[-1])
 
 
 def _ends_with_its_turn(step: Step) -> bool:
