@@ -17,7 +17,16 @@ Headers = list[tuple[bytes, bytes]]
 
 START, BODY = "http.response.start", "http.response.body"
 DESCRIBES_BODY = frozenset(
-    {b"content-digest", b"content-length", b"content-md5", b"digest", b"etag", b"repr-digest", b"transfer-encoding"}
+    {
+        b"content-digest",
+        b"content-length",
+        b"content-md5",
+        b"digest",
+        b"etag",
+        b"repr-digest",
+        b"transfer-encoding",
+        b"x-amz-content-sha256",
+    }
 )
 # These would carry a body past us.
 _BYPASSES = ("http.response.pathsend", "http.response.zerocopysend")

@@ -15,7 +15,8 @@ import anyio.lowlevel
 
 T = TypeVar("T")
 
-_THREADS = 4
+_THREADS = 16
+"""Enough that an ordinary history seldom waits for huge ones. Each one more that runs delays the loop by a slice."""
 _SLICE_SECONDS = 0.0002
 """Threads take turns at Python's interpreter, 5 ms each by default. The loop needs several to pass a frame on."""
 _is_blocking = ContextVar("toolcall_passthrough_is_blocking", default=False)
@@ -47,13 +48,13 @@ async def wait_for(future: futures.Future[Any], seconds: float | None) -> None:
             call_soon(done.set)
 
     future.add_done_callback(wake)
-    # Shielded: a client that hangs up on the last frame must not cost us the record.
-    with anyio.move_on_after(seconds, shield=True):
+    # A short wait is shielded: a client that hangs up on the last frame must not cost us the record.
+    with anyio.move_on_after(seconds, shield=seconds is not None):
         await done.wait()
 
 
 async def off_the_loop(job: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Run it in a thread, in short slices, so that other users' streams go on meanwhile."""
+    """Run it in a thread, in short slices, so that other users' streams go on. A cancelled wait does not stop it."""
     if _is_blocking.get():
         return await job()
 

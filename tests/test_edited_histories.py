@@ -122,12 +122,10 @@ async def test_after_any_edits_a_warm_worker_sends_what_a_cold_one_does(api, see
 
 @pytest.mark.parametrize("api", ["chat", "messages", "gemini", "responses", "converse", "interactions"])
 @pytest.mark.parametrize("edit", COMMON_EDITS, ids=lambda edit: edit.__name__)
-async def test_a_common_edit_costs_a_few_entries_however_long_the_history(api, edit, monkeypatch):
-    agent, rig, parsed = Agent(api, random.Random(0)), Rig(lambda request: request), []
+async def test_a_common_edit_costs_a_few_entries_however_long_the_history(api, edit, parsed):
+    agent, rig = Agent(api, random.Random(0)), Rig(lambda request: request)
     for number in range(30):
         await agent.take_step(rig, f"call_{number}")
-    read_entry = steps.read_entry
-    monkeypatch.setattr(steps, "read_entry", lambda dialect, raw: parsed.append(raw) or read_entry(dialect, raw))
     for number in range(30, 35):
         edit(agent)
         parsed.clear()
@@ -190,3 +188,49 @@ async def test_past_the_limit_on_messages_a_request_passes_on_unread_and_is_repo
         assert (await rig.post(body)).status_code == 200
         assert rig.counts[expected] == 1
     assert rig.sent == [body] and "20,000 messages" in rig.events[0].detail
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    entries, read_entry = [], steps.read_entry
+    monkeypatch.setattr(steps, "read_entry", lambda dialect, raw: entries.append(raw) or read_entry(dialect, raw))
+    return entries
+
+
+async def take_step(rig, history, name, says=None, ending=""):
+    turn = assistant(call(long_id(name), extra_content=google(name)), content=says)
+    await rig.post(chat(*history), completion(turn))
+    history += [assistant(call(long_id(name)), content=says), result(f"{name}{PADDING}{ending}")]
+
+
+async def test_text_turns_between_the_calls_do_not_make_a_window_cost_more(parsed):
+    rig, history = Rig(), [user()]
+    for number in range(60):
+        if number > 50:
+            del history[1:3]
+        parsed.clear()
+        if number % 5:
+            await take_step(rig, history, number)
+        else:
+            await rig.post(chat(*history), completion(assistant(content=f"{number}", reasoning_content="Think.")))
+            history += [assistant(content=f"{number}"), user(PADDING)]
+        assert len(parsed) < 25
+
+
+async def test_lookalike_conversations_and_side_calls_do_not_take_each_others_place(parsed):
+    rig, histories = Rig(), [[user("a")], [user("b")]]
+    for number in range(30):
+        for name, history in zip("ab", histories, strict=True):
+            parsed.clear()
+            await take_step(rig, history, (name, number), says=PADDING, ending=PADDING)
+            assert len(parsed) < 10 or number < 15
+            await rig.post(chat(user("Sum this up."), *history[1:][-6:]))
+
+
+async def test_a_result_that_comes_after_a_text_turn_still_gets_its_calls_own_id():
+    rig, issued = Rig(tag_ids=False), [f"functions.weather:{number}" for number in range(2)]
+    await rig.post(chat(user()), completion(assistant(*(call(each, arguments=f'{{"n":"{each}"}}') for each in issued))))
+    calls = [call(f"functions_weather_{number}", arguments=f'{{"n":"{each}"}}') for number, each in enumerate(issued)]
+    answers = [result(call_id=each["id"]) for each in calls]
+    sent = await rig.upstream(chat(user(), assistant(*calls), answers[0], assistant(content="Wait."), answers[1]))
+    assert [each["tool_call_id"] for each in sent["messages"][2::2]] == issued

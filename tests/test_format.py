@@ -103,3 +103,17 @@ async def test_a_format_1_result_does_not_go_to_a_chat_under_another_system_prom
 async def test_no_scenario_passes_without_its_record(name):
     with pytest.raises((AssertionError, KeyError)):
         await (SCENARIOS | REREAD)[name].check("memory://")
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [lambda chat: [], lambda chat: chat[:5], lambda chat: chat[-7:], lambda chat: [user("Other"), *chat[1:]]],
+    ids=["nothing", "its start", "its end", "a lookalike"],
+)
+async def test_a_long_chat_of_format_1_is_restored_whatever_the_worker_has_seen_before(earlier, tmp_path):
+    rig, messages = Rig(store=opened(tmp_path, "format_1_long.sql")), [user("Question 0")]
+    for number in range(14):
+        messages += [assistant(content=f"Answer {number}", reasoning_content=f"Thought {number}")]
+        messages += [user(f"Question {number + 1}")]
+    await rig.post(chat(*earlier(stripped(messages))))
+    assert (await rig.upstream(chat(*stripped(messages))))["messages"] == messages

@@ -1,5 +1,6 @@
 """The relay as a reverse proxy."""
 
+import contextlib
 import gzip
 import socket
 import sys
@@ -13,7 +14,7 @@ import websockets.sync.client
 from asgi_toolcall_passthrough.testing import FakeVendor
 
 from .processes import COMMAND, Server, free_port, wait_until
-from .support import CHAT, MESSAGES, body_of, chat, delta, sse, user
+from .support import CHAT, MESSAGES, assistant, body_of, call, chat, delta, google, result, sse, stripped, user
 
 HEALTH = "/_toolcall-passthrough/health"
 
@@ -210,3 +211,37 @@ def test_the_tenant_header_stays_here_unless_it_is_the_credential(
     server = launch(*COMMAND, "relay", "--upstream", servers[1].url, "--port", "{port}", environment=variables).ready()
     httpx.post(server.url + CHAT, json=chat(user()), headers={name: "alice"})
     assert (name.encode() in dict(seen[0]["headers"])) == is_passed_on
+
+
+@pytest.mark.parametrize("name", ["content-md5", "content-digest", "x-amz-content-sha256"])
+def test_a_request_with_a_digest_of_its_body_is_repaired_and_loses_the_digest(relay, servers, name):
+    vendor = servers[1].app = FakeVendor()
+    with httpx.Client(base_url=relay.url, headers={name: "x"}, trust_env=False) as http:
+        shown = http.post(CHAT, json=chat(user(name))).json()["choices"][0]["message"]
+        assert http.post(CHAT, json=chat(user(name), stripped(shown), result())).status_code == 200
+    assert vendor.verdicts == ["kept"] and name not in vendor.requests[-1].headers
+
+
+@pytest.mark.parametrize("is_signed_last", [True, False])
+def test_a_stream_whose_every_frame_claims_to_be_the_last_is_recorded_although_it_never_ends(
+    relay, servers, is_signed_last
+):
+    """With a signed call, the client goes on at once. Without, it waits until the relay gives up."""
+    thoughts = [f"Thought {number}. " for number in range(13)]
+    last = [delta("tool_calls", tool_calls=[call(index=0, extra_content=google(1))])] * is_signed_last
+    frames = sse(*(delta("stop", reasoning_content=each) for each in thoughts), *last)
+
+    async def vendor(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        for frame in frames:
+            await send({"type": "http.response.body", "body": frame, "more_body": True})
+            await anyio.sleep(0.01)
+        await anyio.sleep(3)
+
+    servers[1].app, ask = vendor, user(f"Go {is_signed_last}")
+    with httpx.Client(base_url=relay.url, trust_env=False) as http:
+        with contextlib.suppress(httpx.RemoteProtocolError), http.stream("POST", CHAT, json=chat(ask)) as reply:
+            any("tool_calls" in line for line in reply.iter_lines())
+        checker = servers[1].app = FakeVendor(refuses=False)
+        http.post(CHAT, json=chat(ask, assistant(*[call()] * is_signed_last, content=""), user()))
+    assert checker.requests[-1].json["messages"][1]["reasoning_content"] == "".join(thoughts)

@@ -55,6 +55,7 @@ class Assembler(ABC):
         """Take stream events, or one buffered reply."""
 
     def _events(self, payloads: Iterable[bytes], shape: msgspec.json.Decoder[T]) -> list[T]:
+        """An assembler must decode with this, or it would record the stand-ins for long strings."""
         events = decoded(payloads, shape)
         return self.long_strings.filled_in(events) if self.long_strings.values else events
 

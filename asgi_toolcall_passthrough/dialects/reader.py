@@ -1,5 +1,6 @@
 """Read and edit a reply as it passes, frame by frame."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,6 +22,8 @@ _FIRST_BATCH_BYTES, _BATCH_BYTES = 4 * 1024, 32 * 1024
 """The first is small, since it shows what the frames that follow will be like."""
 _EARLY_RUNS = 16
 """A vendor that refuses a request after its 200 does so before the model has said anything."""
+_MAY_HOLD_STATE = re.compile(rb'(?:ignature"\s*:\s*"[^"]|encrypted|"name"\s*:\s*"[^"])').search
+"""A signature, a ciphertext or the start of a call, in any API."""
 
 VendorReplies = Callable[[], Sequence["ReplyReader"]]
 """Gives the replies that the vendor has begun for one request."""
@@ -103,7 +106,16 @@ class FrameEditor(ABC):
 
 
 class ReplyReader(FrameEditor):
-    """Assembles a reply's turns. With a `tagger` it also tags their ids, and mends what the assembler asks for."""
+    """Assembles a reply's turns. With a `tagger` it also tags their ids, and mends what the assembler asks for.
+
+    No frame waits, but three kinds of work do:
+
+    - Parsing. A frame that cannot end a turn or need an edit is put in `_unread`, and parsed later in a batch.
+    - Even that, for frames just like the last one. `_followers` keeps only what they add.
+    - Recording a turn again and again, when every frame claims to end it. A `Pace` spaces that out.
+
+    `_catch_up` does the first two, in order, before any other frame is parsed or any turn is asked for.
+    """
 
     def __init__(
         self, dialect: Dialect, request: Request, upstream: VendorReplies, limit: int, tagger: IdTagger | None = None
@@ -124,7 +136,7 @@ class ReplyReader(FrameEditor):
         self._size = 0
         """How many bytes have been parsed."""
         self._unread, self._batch_bytes = bytearray(), _FIRST_BATCH_BYTES
-        self._ends, self._pace = 0, Pace()
+        self._ends, self._text_pace, self._state_pace = (0, False), Pace(), Pace()
         self._is_behind = False
         """The pace has put off the recording of a change."""
         self._latest: list[bytes] = []
@@ -156,7 +168,7 @@ class ReplyReader(FrameEditor):
         self._size += len(run)
         if edited == run and framing.can_batch:
             self._expect_followers()
-        self._note_ends(framing)
+        self._note_ends(framing, run)
         return edited
 
     def _expect_followers(self) -> None:
@@ -164,14 +176,16 @@ class ReplyReader(FrameEditor):
             self._followers = self._assembler.followers(self._latest[-1])
             self._early_runs = 0 if self._followers else self._early_runs
 
-    def _note_ends(self, framing: Framing) -> None:
+    def _note_ends(self, framing: Framing, run: bytes) -> None:
         """What ends for the first time is recorded at once. Changes after that are recorded at a pace."""
-        ends = self._assembler.ends() + framing.is_closed
+        ends = self._assembler.ends(), framing.has_met_its_end
         if ends != self._ends:
-            self._ends, self._pace = ends, Pace()
-        elif not (ends and self._latest):
+            self._ends, self._text_pace, self._state_pace = ends, Pace(), Pace()
+        elif not (any(ends) and self._latest):
             return
-        self._is_behind = not self._pace.allows(self._size + self.long_strings.total_size)
+        # Text must not use up the turns of the frame that matters most, which often comes last.
+        pace = self._state_pace if _MAY_HOLD_STATE(run) else self._text_pace
+        self._is_behind = not pace.allows(self._size + self.long_strings.total_size)
         self.has_news |= not self._is_behind
 
     def abandon(self) -> bytes:
@@ -191,7 +205,8 @@ class ReplyReader(FrameEditor):
         self._catch_up()
         self._is_closed = True
         # One JSON document that has ended its turns can have nothing to add.
-        self.has_news |= not (self._assembler.ended and self._frames_read == 1 and not framing.can_batch)
+        is_one_document = self._frames_read == 1 and not framing.can_batch
+        self.has_news |= not (is_one_document and self._assembler.ended)
         return edited
 
     def _read(self, framing: Framing, frame: bytes, payload: bytes) -> bytes:
@@ -286,5 +301,5 @@ class ClientEditor(FrameEditor):
         """Finished turns that got a field from us, with those fields' names. The owner takes them out."""
 
     @abstractmethod
-    def passes(self, chunk: bytes) -> bool:
-        """A quick way to know that `feed` would return this chunk, and need not see it."""
+    def takes_unchanged(self, chunk: bytes) -> bool:
+        """A quick stand-in for `feed`. If true, the chunk has been taken, and goes on as it is."""

@@ -11,6 +11,7 @@ from .client_reply import ClientReply
 from .context import RequestContext
 from .driver import ModelCall
 from .shown import expect_habit
+from .signers import has_body_digest
 
 WRAPPED = "asgi_toolcall_passthrough.wrapped"
 """A scope key: an outer middleware of ours has this request already."""
@@ -59,6 +60,9 @@ async def leave_to_the_tap(
     app: App, context: RequestContext, dialect: Dialect, body: bytes, scope: Scope, receive: Receive, send: Send
 ) -> None:
     """In place of `respond`, for an app that is `AlwaysTapped`."""
+    if has_body_digest(scope):  # a tap edits no such call, and edge 1 can take the digest off
+        await respond(app, context, dialect, body, scope, receive, send)
+        return
     is_for_a_model = await _read(context, dialect, body, scope["path"])
     inner = inner_scope(scope) if is_for_a_model and not context.worker.observe else scope
     await pass_on(app, context, inner, replay(body, receive), send)

@@ -41,7 +41,7 @@ class ClientReply:
         # Most frames of a stream need nothing, and are spared a coroutine.
         if (shown := self._shown) and message.get("more_body"):
             editor, chunk = self._editor, message.get("body", b"")
-            if editor is None or editor.passes(chunk):
+            if editor is None or editor.takes_unchanged(chunk):
                 return self._save_and_send(shown, message) if shown.feed(chunk) else self._send(message)
         return self._handle(message)
 

@@ -65,9 +65,11 @@ class Recording:
             await self.save()
         return rest if self.edits else b""
 
-    def abandon(self) -> bytes:
+    async def abandon(self) -> bytes:
         """The body has broken off. Returns what is still to be passed on."""
         rest = self.reader.abandon()
+        if self.reader.has_news:
+            await self.save()
         return rest if self.edits else b""
 
     async def whole(self, body: bytes) -> bytes:
@@ -82,10 +84,7 @@ class Recording:
                 if edited:
                     yield edited
         except Exception:
-            rest = self.abandon()
-            if self.reader.has_news:
-                run_blocking(self.save())
-            if rest:
+            if rest := run_blocking(self.abandon()):
                 yield rest
             raise
         if rest := run_blocking(self.finish()):
@@ -101,10 +100,7 @@ class Recording:
                 if edited:
                     yield edited
         except Exception:
-            rest = self.abandon()
-            if reader.has_news:
-                await self.save()
-            if rest:
+            if rest := await self.abandon():
                 yield rest
             raise
         if rest := await self.finish():

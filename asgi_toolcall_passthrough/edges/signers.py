@@ -41,3 +41,7 @@ def is_signed(headers: Mapping[str, str]) -> bool:
 def is_signed_by_client(scope: Scope) -> bool:
     """The proxy may check that signature, or pass it on, and we cannot make another."""
     return header(scope, b"authorization").startswith(_SIGV4)
+
+
+def has_body_digest(scope: Scope) -> bool:
+    return is_signed({name.decode("latin-1").lower(): "" for name, _ in scope.get("headers", ())})

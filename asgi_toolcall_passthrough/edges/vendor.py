@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
 
+from ..asgi import DESCRIBES_BODY
 from ..dialects import model_in_path
 from ..dialects.traffic import Opening, is_someones_items
 from ..events import EventKind
@@ -20,7 +21,7 @@ from .signers import Sign, is_signed
 
 R = TypeVar("R")
 
-STALE_AFTER_EDIT = frozenset({"content-digest", "content-length", "content-md5", "digest", "repr-digest"})
+STALE_AFTER_EDIT = frozenset(name.decode() for name in DESCRIBES_BODY) - {"transfer-encoding"}
 """Headers of a reply that would be wrong once its body is edited."""
 _PATIENT_SECONDS, _HURRIED_SECONDS = 0.5, 0.05
 """How long an error's body may take. It normally comes with the status, on which a router may be waiting to act."""

@@ -18,9 +18,6 @@ def content_keys(history: History, position: int, long_ids: tuple[str, ...]) -> 
         for call in turn.calls[:1]
         if call.id and call.id not in long_ids
     ]
-    if history.is_continued and not _is_at_hand(history, position):
-        # The turn is newer than this process, or the client has edited what these keys were made of.
-        return tuple(short_ids)
     conversation, system = input_of(history, position)
     content = tuple([(call.name, call.arguments) for call in turn.calls]) or turn.text
     return ("content", content, conversation, system), *short_ids, ("content", content, conversation)
@@ -28,10 +25,6 @@ def content_keys(history: History, position: int, long_ids: tuple[str, ...]) -> 
 
 def are_cheap(history: History, position: int) -> bool:
     """Whether the keys up to this turn can be made without reading much of the history a second time."""
-    return history.is_continued or _is_at_hand(history, position)
-
-
-def _is_at_hand(history: History, position: int) -> bool:
     return position < len(history.format_1_inputs) + _FEW_STEPS
 
 

@@ -96,8 +96,6 @@ class History:
         """For each position, a digest of all that comes before it, but for the opening."""
         self.format_1_inputs: list[tuple[bytes, bytes]] = []
         """The same as store format 1 has it, as far as `format_1.py` has been asked for it."""
-        self.is_continued = False
-        """This process is known to have served the conversation before."""
 
     def _digest_inputs(self, known: Sequence[bytes]) -> list[bytes]:
         seed = self.seed

@@ -196,7 +196,7 @@ class Matcher:
         fits = []
         for key in lookup.by_format_1_rules:
             if records := self._preferred(self._under([key])):
-                is_loose = key is not lookup.by_format_1_rules[0] or key[0] == "short id"
+                is_loose = key is not lookup.by_format_1_rules[0]
                 is_tie = not _are_twins(records) or (is_loose and len(self._found[key]) >= VALUES_PER_KEY)
                 fits.append(_Fit(Evidence.FORMAT_1_LOOSE if is_loose else Evidence.FORMAT_1_INPUT, records, is_tie))
         return fits

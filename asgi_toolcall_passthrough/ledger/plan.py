@@ -61,18 +61,18 @@ class Plan:
         return body
 
     def _edits(self, restorer: Restorer) -> list[Sequence[Edit]]:
-        """A client may split a reply's calls over turns, and put all the results after them. Those need all new ids."""
+        """New ids are for results too, which need not follow at once: calls can be split, or a text intervene."""
         edits = [each.edits for each in self.decisions]
         if not any(map(attrgetter("new_ids"), self.decisions)):
             return edits
-        unanswered: dict[str, str] = {}
+        new_ids, is_answered = NO_IDS, False
         for position, (step, decision) in enumerate(zip(restorer.history.turns, self.decisions, strict=True)):
-            if not step.results:
-                unanswered |= decision.new_ids
-            elif unanswered:
+            if step.turn.calls:
+                new_ids = decision.new_ids if is_answered else {**new_ids, **decision.new_ids}
+            is_answered = bool(step.results)
+            if step.results and new_ids != decision.new_ids:
                 on_turn = [edit for edit in decision.edits if edit[1] <= step.place.stop]
-                edits[position] = on_turn + restorer.writer.result_edits(position, {**unanswered, **decision.new_ids})
-                unanswered = {}
+                edits[position] = on_turn + restorer.writer.result_edits(position, new_ids)
         return edits
 
 

@@ -72,7 +72,7 @@ class _PulledContent:
             try:
                 chunk = await read_arrived(original)
             except Exception:
-                if not (original.exception() and recording and (chunk := recording.abandon())):
+                if not (original.exception() and recording and (chunk := await recording.abandon())):
                     raise
                 break  # the next read raises
             if recording and chunk:

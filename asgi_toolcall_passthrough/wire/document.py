@@ -35,9 +35,9 @@ class Document:
     def __init__(self, body: bytes, text: bytes, decode: Callable[[bytes], Any], keys: tuple[str, ...]) -> None:
         self.body, self.text, self._decode, self._keys = body, text, decode, keys
         self.view: Any = None
-        """The settings, once the entries have been read, all of them or with `around`."""
+        """The settings, once the entries have been read, all of them or with `read_around`."""
         self.start = 0
-        """Of the first entry, once `locate` or `around` has found it."""
+        """Of the first entry, once `locate` or `read_around` has found it."""
         self._entries: list[Raw] | None = None
         self._shortest = text
         """The text, or the same with markers in place of entries."""
@@ -71,11 +71,14 @@ class Document:
                 size = (cut - start) * 3 // 2
         if not entries:
             return None
-        groups = self.around([(first.start(1), text.rindex(b"}", 0, start) + 1)])
+        groups = self.read_around([(first.start(1), text.rindex(b"}", 0, start) + 1)])
         return [*groups[0], *entries, *groups[1]] if groups else None
 
-    def around(self, runs: Sequence[Span]) -> list[list[Raw]] | None:
-        """The entries before, between and after some runs, which are not read. None if those are not of the array."""
+    def read_around(self, runs: Sequence[Span]) -> list[list[Raw]] | None:
+        """The entries before, between and after some runs, which are not read. None if those are not of the array.
+
+        It sets `start` and `view`, whose own `entries` then has a marker in place of each run.
+        """
         text, end = memoryview(self.text), 0
         pieces: list[Any] = []
         for start, stop in runs:
@@ -116,7 +119,7 @@ class Document:
         return ends
 
     def locate(self) -> list[int]:
-        """Where each entry ends, which msgspec does not tell."""
+        """Set `start`, and return where each entry ends. msgspec tells neither."""
         text, entries = self.text, self.entries
         if not entries:
             return []
@@ -124,7 +127,11 @@ class Document:
         start = text.find(memoryview(entries[0])[:256], max(0, text.find(b'"%s"' % self._keys[-1].encode())))
         ends = self.ends_of(entries, start)
         starts = [end - len(entry) for end, entry in zip(ends, entries, strict=True)]
-        if start >= 0 and all(map(text.startswith, entries, starts)) and self.around([(start, ends[-1])]) == [[], []]:
+        if (
+            start >= 0
+            and all(map(text.startswith, entries, starts))
+            and self.read_around([(start, ends[-1])]) == [[], []]
+        ):
             return ends
         # A copy of the first entry has misled the search, or there is no array. So write one, in a known place.
         before, after = splice_at(text, {self._keys: [_MARKER_ENTRY]}).split(_MARKER)

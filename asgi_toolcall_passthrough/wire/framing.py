@@ -28,7 +28,7 @@ class Framing(ABC):
 
     def __init__(self, limit: int) -> None:
         self.held = bytearray()
-        self.is_closed = False
+        self.has_met_its_end = False
         """The bytes themselves say that no frame will follow."""
         self._limit = limit
 

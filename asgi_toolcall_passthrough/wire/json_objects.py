@@ -63,7 +63,7 @@ class JsonObjects(Framing):
             self.held += chunk
             return self._release(end)
         self._scanner = Scanner()
-        self.is_closed |= chunk[-16:].rstrip().endswith(b"]")
+        self.has_met_its_end |= chunk[-16:].rstrip().endswith(b"]")
         if not self.held:
             return chunk
         self.held += chunk

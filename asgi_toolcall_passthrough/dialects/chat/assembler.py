@@ -13,7 +13,7 @@ from ..assembler import Assembler, IdPlace
 from ..turns import Field, Text, Turn, content_text, make_turn
 from .calls import LEGACY_CALL, CallTracker, StreamedCall, is_token
 from .chunks import CHUNKS, StreamedChunks
-from .pieces import Pieces
+from .followers import ChatFollowers
 
 HAS_CALLS = re.compile(rb'tool_calls"\s*:\s*\[').search
 _HAS_FINISH_OR_CALLS = re.compile(rb'_(?:reason"\s*:\s*"[^"]|calls"\s*:\s*\[)').search
@@ -173,8 +173,8 @@ class ChatAssembler(Assembler):
     def is_urgent(self, run: bytes) -> object:
         return _HAS_FINISH_OR_CALLS(run) or (run[-3:] != b"}\n\n" and DONE in run)
 
-    def followers(self, payload: bytes) -> Pieces | None:
-        return Pieces.like(payload)
+    def followers(self, payload: bytes) -> ChatFollowers | None:
+        return ChatFollowers.like(payload)
 
     def ends(self) -> int:
         return self._is_done + sum([message.ended for message in self._messages.values()])

@@ -15,8 +15,8 @@ from ..reader import ClientEditor, VendorReplies
 from ..turns import Call, Field, Turn
 from .assembler import HAS_CALLS, REPLY, Choice
 from .calls import CallTracker, StreamedCall
+from .followers import ChatFollowers
 from .issued import IssuedCalls
-from .pieces import Pieces
 
 _EARLY_CALLS = 128
 """Later calls get their fields before the finish: a look at the vendor's reply costs more the longer it is."""
@@ -51,7 +51,7 @@ class ChatClientEditor(ClientEditor):
         self._issued = IssuedCalls(dialect, upstream)
         self._size = 0
 
-    def passes(self, chunk: bytes) -> bool:
+    def takes_unchanged(self, chunk: bytes) -> bool:
         framing = self.framing
         if not framing or framing.held:
             return False
@@ -73,7 +73,7 @@ class ChatClientEditor(ClientEditor):
         frames = framing.frames(run)
         edited = b"".join([self._edit_frame(framing, frame, payload) for frame, payload in frames])
         if edited == run and framing.can_batch:
-            self._followers = Pieces.like(frames[-1][1])
+            self._followers = ChatFollowers.like(frames[-1][1])
         return edited
 
     def _edit_last(self, framing: Framing, rest: bytes) -> bytes:

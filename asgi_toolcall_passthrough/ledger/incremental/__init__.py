@@ -5,7 +5,8 @@
     deciding      says which of their decisions still hold
 
 What this package may not change: the bytes that are sent. They must be those that `Planner` gives, which
-`tests/test_workers.py` checks.
+`tests/test_workers.py` checks. The one exception is a remedy that another worker or a fork has learnt since the last
+request. It may cost this conversation a refusal of its own.
 """
 
 from collections.abc import Callable, Hashable
@@ -29,7 +30,7 @@ class IncrementalPlanner(Planner):
         self, dialect: Dialect, document: Document, tenant: bytes, side: Hashable, allowance: Allowance
     ) -> History:
         trail = Trail(dialect, document.text, (tenant, dialect.name, side))
-        history = read_from(self._checkpoints.find(trail), trail, dialect, document, seed_for(tenant), allowance)
+        history = read_from(self._checkpoints, trail, dialect, document, seed_for(tenant), allowance)
         if history.turns:
             self._checkpoints.file(history.checkpoint, trail, history.offsets[-1])
         return history

@@ -1,8 +1,8 @@
 """What is kept of a conversation's last request, and how the next request finds that without being parsed.
 
 Clients edit the start of a history, so we look at its end. A *landmark* is a place near the end where a turn stands,
-found by a plain search. A hash of the bytes around it leads to the checkpoint. That is only a hint: `reading.py`
-checks each step.
+found by a plain search. A hash of the bytes from one landmark to the next leads to the checkpoint. That is only a hint:
+`reading.py` checks each step.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
@@ -17,12 +17,14 @@ from ..cache import Cache
 from ..steps import Step
 from .deciding import KeptPlan
 
-_BEFORE, _AFTER = 256, 128
-"""The bytes around a landmark that are hashed."""
+_BEFORE_FIRST = 1024
+"""The bytes that are hashed before a history's first landmark."""
 _FILED = 3
 """Landmarks for each checkpoint: clients move cache markers among the last entries."""
 _SEARCHED = 64
 """Other workers may have served the requests since this one's last."""
+_BRANCHES = 3
+"""Checkpoints under one key: forks and side calls share steps."""
 _PLANS = 5
 """One for edge 1, and one for each origin that a router has chosen."""
 _LANDMARK_BYTES = 400
@@ -32,6 +34,7 @@ class KnownStep(Struct, frozen=True, gc=False):
     step: Step
     size: int
     entry_count: int
+    """The step's own two, here as well so that a search need not fetch the step from memory."""
     digest: bytes
     """Of its bytes."""
     first_bytes: bytes
@@ -55,42 +58,49 @@ class Trail:
     """A body's landmarks, the last first. They are searched for as they are needed."""
 
     def __init__(self, dialect: Dialect, text: bytes, owner: Hashable) -> None:
-        self.offsets: list[int] = []
-        self.known = 0
-        """The offset of the landmark that led to a checkpoint."""
         self._text, self._needles, self._owner = text, dialect.turn_bytes, owner
+        self._found: list[tuple[int, Hashable]] = []
+        self.last = self._next = self._landmark_before(len(text))
+        """The offset of the last landmark."""
 
-    def __iter__(self) -> Iterator[int]:
-        yield from self.offsets
-        while True:
-            end, offset = self.offsets[-1] if self.offsets else len(self._text), -1
-            for needle in self._needles:
-                offset = max(offset, self._text.rfind(needle, offset + 1, end))
-            if offset < 0:
-                return
-            self.offsets.append(offset)
-            yield offset
+    def __iter__(self) -> Iterator[tuple[int, Hashable]]:
+        """Each landmark's offset, and the key for the bytes that lead up to it."""
+        yield from self._found
+        while (offset := self._next) >= 0:
+            self._next = self._landmark_before(offset)
+            start = self._next if self._next >= 0 else max(0, offset - _BEFORE_FIRST)
+            self._found.append((offset, (self._owner, xxh3_64_intdigest(memoryview(self._text)[start:offset]))))
+            yield self._found[-1]
 
-    def key(self, offset: int) -> Hashable:
-        return self._owner, xxh3_64_intdigest(self._text[max(0, offset - _BEFORE) : offset + _AFTER])
+    def _landmark_before(self, end: int) -> int:
+        offset = -1
+        for needle in self._needles:
+            offset = max(offset, self._text.rfind(needle, offset + 1, end))
+        return offset
 
 
 class Checkpoints:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
 
-    def find(self, trail: Trail) -> Checkpoint | None:
-        for offset in islice(trail, _SEARCHED):
-            if (key := self._cache.get(trail.key(offset))) and (checkpoint := self._cache.get(key)):
-                trail.known = offset
-                assert isinstance(checkpoint, Checkpoint)
-                return checkpoint
-        return None
+    def find(self, trail: Trail) -> tuple[list[Checkpoint], int]:
+        """Those that may fit, and the offset of the earliest landmark that led to one."""
+        found: dict[Checkpoint, None] = {}
+        landmark, tries = 0, _SEARCHED
+        for offset, key in trail:
+            if new := [each for each in map(self._cache.get, self._cache.get(key) or ()) if each and each not in found]:
+                # A side call may have filed the last landmark, and the conversation itself only earlier ones.
+                landmark, tries = offset, min(tries, _FILED)
+                found |= dict.fromkeys(new)
+            if not (tries := tries - 1):
+                break
+        return list(found), landmark
 
     def file(self, checkpoint: Checkpoint, trail: Trail, end: int) -> None:
         """`end` is that of the history. What follows it will not be the same next time."""
-        for offset in islice((each for each in trail if each + _AFTER <= end), _FILED):
-            self._cache.put(trail.key(offset), checkpoint.key, _LANDMARK_BYTES)
+        for key in islice((key for offset, key in trail if offset < end), _FILED):
+            others = [each for each in self._cache.get(key) or () if each is not checkpoint.key]
+            self._cache.put(key, (checkpoint.key, *others[: _BRANCHES - 1]), _LANDMARK_BYTES)
         self._put(checkpoint)
 
     def set_plan(self, checkpoint: Checkpoint, key: Hashable, plan: KeptPlan | None) -> None:

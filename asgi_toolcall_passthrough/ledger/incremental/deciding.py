@@ -5,13 +5,14 @@ no record at all. One that rests on the turn's id alone holds wherever the turn 
 before it is unchanged.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
 
 from ...dialects.ids import tag_in
 from ...wire.values import encode
 from ..decision import Decision
+from ..history import History
 from ..matching import Match
 from ..plan import Decide, Plan
 from ..restore import Restorer
@@ -25,7 +26,9 @@ class _Kept(Struct, frozen=True, gc=False):
     decision: Decision
     ids: tuple[str, ...]
     """The same bytes can stand for a turn that the client knows by other ids."""
+    prompt: bytes
     input: bytes
+    """With `prompt`, what came before the turn when it was decided."""
     is_open: bool
     can_move: bool
     weight: int
@@ -33,12 +36,12 @@ class _Kept(Struct, frozen=True, gc=False):
 
 class KeptPlan(Struct, frozen=True, eq=False):
     by_step: dict[Step, _Kept]
-    prompt: bytes
     expects_records: bool
+    """There has been reason to think that its open turns can have records."""
     weight: int
 
 
-_EMPTY = KeptPlan({}, b"", False, 0)
+_EMPTY = KeptPlan({}, False, 0)
 
 
 async def plan_from(
@@ -47,46 +50,52 @@ async def plan_from(
     old, history = old or _EMPTY, restorer.history
     pairs = zip(map(old.by_step.get, history.turns), restorer.conversation.ids, strict=True)
     kept = [each if each and each.ids == ids else None for each, ids in pairs]
-    unknown = [position for position, each in enumerate(kept) if each is None]
-    inputs = history.inputs if old.prompt == history.opening.undated else [b""] * len(kept)
+    # Without this test, a vendor that issues no state would have all of its turns looked up on every request.
+    expected_records = old.expects_records or has_records() or _has_echoes(restorer)
 
-    def expects_records() -> bool:
-        # Without this test, a vendor that issues no state would have all of its turns looked up on every request.
-        if old.expects_records or has_records():
-            return True
-        return restorer.is_upstream and (restorer.may_carry or restorer.may_take_back or history.has_fields)
-
-    is_checked, is_retry = expects_records(), kept[-1] is not None
-    again = _in_doubt(kept, inputs, unknown[0] if unknown else len(kept)) if is_checked else []
-    # The first try may have left the last turn another record.
-    positions = sorted({*unknown, *again, len(kept) - 1})
+    # Decide the turns that are new or in doubt.
+    positions = _to_decide(kept, history, rechecks=expected_records)
     matches = [each.decision.match if each else _NO_MATCH for each in kept]
+    is_retry = kept[-1] is not None
     fresh = dict(zip(positions, await decide(positions, matches, not is_retry), strict=True))
 
-    is_stale = len(fresh) < len(kept) and (
-        any(_overturns(decision, kept[position]) for position, decision in fresh.items())
-        or (not is_checked and expects_records())
-        or (is_checked and _may_be_anothers(kept, inputs, list(fresh.values())))
-    )
-    if is_stale:
-        fresh = dict(enumerate(await decide(range(len(kept)), (), False)))
+    # What that has shown can put the other turns in doubt.
+    expects_records = expected_records or has_records() or any(each.match.record for each in fresh.values())
+    if len(fresh) < len(kept):
+        has_first_records = expects_records and not expected_records
+        is_overturned = any(_overturns(decision, kept[position]) for position, decision in fresh.items())
+        if has_first_records or is_overturned or (expected_records and _may_be_anothers(kept, history, fresh.values())):
+            fresh = dict(enumerate(await decide(range(len(kept)), (), False)))
+
     for position, decision in fresh.items():
         kept[position] = _keep(restorer, position, decision)
     whole = [each for each in kept if each]
-    expects = expects_records() or any(decision.match.record for decision in fresh.values())
     by_step, weight = dict(zip(history.turns, whole, strict=True)), sum([each.weight for each in whole])
-    return Plan([each.decision for each in whole]), KeptPlan(by_step, history.opening.undated, expects, weight)
+    return Plan([each.decision for each in whole]), KeptPlan(by_step, expects_records, weight)
 
 
-def _in_doubt(kept: Sequence[_Kept | None], inputs: Sequence[bytes], first_unknown: int) -> list[int]:
-    # The record of a new turn may name another twin for the turn before it.
-    return [
-        position
-        for position, each in enumerate(kept)
-        if each
-        and not each.can_move
-        and (each.is_open or position >= first_unknown - 1 or each.input != inputs[position])
-    ]
+def _has_echoes(restorer: Restorer) -> bool:
+    return restorer.is_upstream and (restorer.may_carry or restorer.may_take_back or restorer.history.has_fields)
+
+
+def _to_decide(kept: Sequence[_Kept | None], history: History, *, rechecks: bool) -> list[int]:
+    unknown = [position for position, each in enumerate(kept) if each is None]
+    # If the last turn is known, this is a retry, and the first try may have left it another record.
+    positions = {*unknown, len(kept) - 1}
+    if rechecks:
+        before_unknown = min(positions) - 1  # the record of a new turn may name another twin for it
+        positions.update(
+            position
+            for position, each in enumerate(kept)
+            if each
+            and not each.can_move
+            and (each.is_open or position >= before_unknown or _has_moved(each, history, position))
+        )
+    return sorted(positions)
+
+
+def _has_moved(kept: _Kept, history: History, position: int) -> bool:
+    return kept.input != history.inputs[position] or kept.prompt != history.opening.undated
 
 
 def _overturns(new: Decision, kept: _Kept | None) -> bool:
@@ -99,7 +108,7 @@ def _overturns(new: Decision, kept: _Kept | None) -> bool:
     return not (is_same_record and is_same_deed)
 
 
-def _may_be_anothers(kept: Sequence[_Kept | None], inputs: Sequence[bytes], fresh: Sequence[Decision]) -> bool:
+def _may_be_anothers(kept: Sequence[_Kept | None], history: History, fresh: Iterable[Decision]) -> bool:
     """An upstream that makes its long ids from the call can give two conversations the very same step.
 
     So before a decision moves, the record of a turn that was just looked up must name one of the kept records.
@@ -109,7 +118,7 @@ def _may_be_anothers(kept: Sequence[_Kept | None], inputs: Sequence[bytes], fres
     if any(record and record.turn_stamp in parents for record in records):
         return False
     return any(
-        each and each.can_move and each.input != inputs[position] and not tag_in(each.ids[0])
+        each and each.can_move and _has_moved(each, history, position) and not tag_in(each.ids[0])
         for position, each in enumerate(kept)
     )
 
@@ -120,9 +129,7 @@ def _keep(restorer: Restorer, position: int, decision: Decision) -> _Kept:
     may_take_back = restorer.may_take_back and (not decision.stamp or decision.reverts > 0)
     is_open = not match.is_final or may_take_back or decision.depends_on_request
     can_move = match.is_by_id_alone and not (is_open or decision.depends_on_history)
-    # An edit stands beside the fields that it was made from.
     weight = _DECISION_BYTES + sum([100 + len(text) for _, _, text in decision.edits])
     weight += len(encode(match.record.fields)) if match.record else 0
-    return _Kept(
-        decision, restorer.conversation.ids[position], restorer.history.inputs[position], is_open, can_move, weight
-    )
+    history, ids = restorer.history, restorer.conversation.ids[position]
+    return _Kept(decision, ids, history.opening.undated, history.inputs[position], is_open, can_move, weight)

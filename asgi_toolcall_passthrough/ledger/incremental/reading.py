@@ -11,7 +11,7 @@ from ...dialects.base import Dialect
 from ...wire.document import Document
 from ..history import Allowance, History, Opening, continued_by, read_first_steps, read_whole
 from ..steps import NO_TURN, Step, read_steps
-from .checkpoints import Checkpoint, KnownStep, Trail
+from .checkpoints import Checkpoint, Checkpoints, KnownStep, Trail
 from .deciding import KeptPlan
 
 _DIGEST = attrgetter("digest")
@@ -27,6 +27,10 @@ _EDITED_AT_THE_END = 2
 _STEP_BYTES = 1500
 """About what a step weighs in memory, without its fields and beside its first call."""
 _CALL_BYTES = 400
+_ID_COPIES = 4
+"""A proxy can pack kilobytes into an id."""
+_PARSED_GROWTH = 4
+"""Python needs four bytes a character for text with one emoji."""
 _HASHED_PER_READ = 8
 """About how many bytes can be hashed in the time that one is parsed."""
 
@@ -51,39 +55,45 @@ class _Reading(NamedTuple):
     opening: Opening
     start: int
     steps: list[KnownStep]
-    last_known: int
-    """The place in the checkpoint of the last step that was found."""
 
 
 def read_from(
-    old: Checkpoint | None, trail: Trail, dialect: Dialect, document: Document, seed: int, allowance: Allowance
+    checkpoints: Checkpoints, trail: Trail, dialect: Dialect, document: Document, seed: int, allowance: Allowance
 ) -> KeptHistory:
-    allowance.check(size=len(document.text) // _HASHED_PER_READ, total_entries=len(old.steps) if old else 0)
-    reading = _read_with(old.steps, trail, dialect, document, seed, allowance) if old else None
-    if not (old and reading):
-        opening, start, steps = read_whole(dialect, document, seed, allowance)
-        history = KeptHistory(dialect, document, opening, start, steps, seed)
-        history.make_checkpoint(object(), _made_known(steps, document.text, start, seed), {})
-        return history
+    allowance.check(size=len(document.text) // _HASHED_PER_READ)
+    candidates, landmark = checkpoints.find(trail)
+    fits = []
+    for candidate in candidates:
+        allowance.check(total_entries=len(candidate.steps))
+        fits.append((candidate, _find_runs(document.text, candidate.steps, landmark, trail.last, seed)))
+    if fits:
+        old, runs = max(fits, key=lambda fit: _size_of(fit[1]))
+        for each in (runs, _without_edges(runs, old.steps)):
+            if each and (reading := _read_around(each, old.steps, dialect, document, seed, allowance)):
+                return _continued(old, each, reading, dialect, document, seed)
+    opening, start, steps = read_whole(dialect, document, seed, allowance)
+    history = KeptHistory(dialect, document, opening, start, steps, seed)
+    history.make_checkpoint(object(), _made_known(steps, document.text, start, seed), {})
+    return history
 
+
+def _continued(
+    old: Checkpoint, runs: Sequence[_Run], reading: _Reading, dialect: Dialect, document: Document, seed: int
+) -> KeptHistory:
     same = _count_same(old.steps, reading.steps) if old.continues == continued_by(document) else 0
     steps = [each.step for each in reading.steps]
     history = KeptHistory(dialect, document, reading.opening, reading.start, steps, seed, old.inputs[:same])
-    history.format_1_inputs, history.is_continued = old.format_1_inputs[:same], True
-    # A request that goes back to an earlier point may be a branch, whose parent goes on and keeps its checkpoint.
-    is_branch = reading.last_known < len(old.steps) - 1 - _EDITED_AT_THE_END
+    history.format_1_inputs = old.format_1_inputs[:same]
+    # A fork or a side call leaves out much of the conversation, which goes on and must keep its checkpoint.
+    is_branch = len(old.steps) - sum([len(run.steps) for run in runs]) > _MISSES or (
+        runs[-1].steps[-1] < len(old.steps) - 1 - _EDITED_AT_THE_END
+    )
     history.make_checkpoint(object() if is_branch else old.key, reading.steps, old.plans)
     return history
 
 
-def _read_with(
-    known: list[KnownStep], trail: Trail, dialect: Dialect, document: Document, seed: int, allowance: Allowance
-) -> _Reading | None:
-    runs = _find_runs(document.text, known, trail, seed)
-    for each in (runs, _without_edges(runs, known)):
-        if each and (reading := _read_around(each, known, dialect, document, seed, allowance)):
-            return reading
-    return None
+def _size_of(runs: Sequence[_Run]) -> int:
+    return sum([run.stop - run.start for run in runs])
 
 
 def _count_same(old: Sequence[KnownStep], new: Sequence[KnownStep]) -> int:
@@ -92,11 +102,14 @@ def _count_same(old: Sequence[KnownStep], new: Sequence[KnownStep]) -> int:
     return next(compress(count(), differences), min(len(old), len(new)))
 
 
-def _find_runs(text: bytes, known: Sequence[KnownStep], trail: Trail, seed: int) -> list[_Run]:
-    """Search from the end. Once a step is found, those before it are likely to stand right before it."""
+def _find_runs(text: bytes, known: Sequence[KnownStep], landmark: int, last_start: int, seed: int) -> list[_Run]:
+    """Search from the end. Once a step is found, those before it are likely to stand right before it.
+
+    The last known step is near `landmark` or after it, and starts by `last_start`.
+    """
     view, runs = memoryview(text), []
     at, end, misses = len(known), len(text), 0
-    floor, last_start = trail.known - _SLACK, trail.offsets[0]
+    floor = landmark - _SLACK
     while at and misses < _MISSES:
         at -= 1
         floor -= known[at].size
@@ -129,8 +142,8 @@ def _read_around(
     runs: Sequence[_Run], known: list[KnownStep], dialect: Dialect, document: Document, seed: int, allowance: Allowance
 ) -> _Reading | None:
     """None if the runs are not of the history, or if a neighbour would be part of a run's first or last step."""
-    allowance.check(size=len(document.text) - sum([run.stop - run.start for run in runs]))
-    if (groups := document.around([(run.start, run.stop) for run in runs])) is None:
+    allowance.check(size=len(document.text) - _size_of(runs))
+    if (groups := document.read_around([(run.start, run.stop) for run in runs])) is None:
         return None
     unread = sum(map(len, groups))
     kept = sum([each.entry_count for run in runs for each in known[run.steps.start : run.steps.stop]])
@@ -151,7 +164,7 @@ def _read_around(
             if leading.size or (dialect.joins_entries and _ends_with_its_turn(steps[-1].step)):
                 return None
             steps += _made_known(new, document.text, run.stop, seed)
-    return _Reading(opening, start, steps, runs[-1].steps[-1])
+    return _Reading(opening, start, steps)
 
 
 def _ends_with_its_turn(step: Step) -> bool:
@@ -172,7 +185,8 @@ def _made_known(steps: Sequence[Step], text: bytes, offset: int, seed: int) -> l
     for step in steps:
         own = view[offset : offset + step.size]
         weight = _STEP_BYTES + _CALL_BYTES * (len(step.turn.calls) + len(step.results))
-        weight += step.place.stop if step.turn.fields else 0
+        weight += _ID_COPIES * sum([len(call.id) for call in step.turn.calls])
+        weight += _PARSED_GROWTH * step.place.stop if step.turn.fields else 0
         known.append(
             KnownStep(step, step.size, step.entry_count, xxh3_128_digest(own, seed), bytes(own[:_FIRST_BYTES]), weight)
         )

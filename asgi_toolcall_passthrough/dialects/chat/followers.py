@@ -26,14 +26,14 @@ class _Event(Struct, gc=False):
 _EVENT = decoder(_Event)
 
 
-class Pieces:
+class ChatFollowers:
     def __init__(self, choices: bytes, key: str) -> None:
         self._cut = _CUT_AT[key]
         ((self._before, _, self._after),) = self._cut(choices + b"\n\n")
         self._joined, self._room = bytearray(), _MOST_BYTES
 
     @classmethod
-    def like(cls, payload: bytes) -> "Pieces | None":
+    def like(cls, payload: bytes) -> "ChatFollowers | None":
         """For the events that follow this one. None unless all that it does is add a piece."""
         try:
             choices = bytes(_EVENT.decode(payload).choices)
