@@ -1,8 +1,8 @@
 """Which of the last request's decisions still hold.
 
 One that a later record could alter is *open*, and is made again on each request, unless the model has left the tenant
-no record at all. One that rests on the turn's id alone holds wherever the turn stands. Any other holds while all
-before it is unchanged.
+no record at all. One that rests on the turn's id alone holds wherever the turn stands. One that rests on the turns
+right before and after it holds while they stay. Any other holds while all before it is unchanged.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,7 @@ from ...dialects.ids import tag_in
 from ...wire.values import encode
 from ..decision import Decision
 from ..history import History
-from ..matching import Match
+from ..matching import Evidence, Match
 from ..plan import Decide, Plan
 from ..restore import Restorer
 from ..steps import Step
@@ -31,6 +31,8 @@ class _Kept(Struct, frozen=True, gc=False):
     """With `prompt`, what came before the turn when it was decided."""
     is_open: bool
     can_move: bool
+    anchor: Step | None
+    """The step before it, if the decision rests on its two neighbours alone."""
     weight: int
 
 
@@ -83,15 +85,22 @@ def _to_decide(kept: Sequence[_Kept | None], history: History, *, rechecks: bool
     # If the last turn is known, this is a retry, and the first try may have left it another record.
     positions = {*unknown, len(kept) - 1}
     if rechecks:
-        before_unknown = min(positions) - 1  # the record of a new turn may name another twin for it
+        first_unknown = min(positions)
         positions.update(
             position
             for position, each in enumerate(kept)
-            if each
-            and not each.can_move
-            and (each.is_open or position >= before_unknown or _has_moved(each, history, position))
+            if each and not each.can_move and _is_in_doubt(each, position, kept, history, first_unknown)
         )
     return sorted(positions)
+
+
+def _is_in_doubt(
+    turn: _Kept, position: int, kept: Sequence[_Kept | None], history: History, first_unknown: int
+) -> bool:
+    if turn.anchor is history.steps[position] and position + 1 < len(kept):
+        return not (kept[position - 1] and kept[position + 1])
+    # The record of a new turn may name another twin for the turn before it.
+    return turn.is_open or position >= first_unknown - 1 or _has_moved(turn, history, position)
 
 
 def _has_moved(kept: _Kept, history: History, position: int) -> bool:
@@ -128,8 +137,12 @@ def _keep(restorer: Restorer, position: int, decision: Decision) -> _Kept:
     # What is taken back depends on the client's request, which is not among the bytes of the step.
     may_take_back = restorer.may_take_back and (not decision.stamp or decision.reverts > 0)
     is_open = not match.is_final or may_take_back or decision.depends_on_request
-    can_move = match.is_by_id_alone and not (is_open or decision.depends_on_history)
+    is_settled = not (is_open or decision.depends_on_history)
+    history, ids = restorer.history, restorer.conversation.ids
+    # It is final because the next turn's record names it.
+    is_anchored = is_settled and match.evidence is Evidence.ANCHOR and not match.has_twins and ids[position - 1]
+    anchor = history.steps[position] if is_anchored else None
     weight = _DECISION_BYTES + sum([100 + len(text) for _, _, text in decision.edits])
     weight += len(encode(match.record.fields)) if match.record else 0
-    history, ids = restorer.history, restorer.conversation.ids[position]
-    return _Kept(decision, ids, history.opening.undated, history.inputs[position], is_open, can_move, weight)
+    can_move, prompt = is_settled and match.is_by_id_alone, history.opening.undated
+    return _Kept(decision, ids[position], prompt, history.inputs[position], is_open, can_move, anchor, weight)
