@@ -233,7 +233,7 @@ class ModelCall:
         # A turn without fields needs a record that says so, or it could be given those of a twin.
         # A vendor that never issues a field costs no write.
         if len(with_fields) < len(turns) and not (self.expects_state or await context.records.read_marker(self._kind)):
-            context.records.note_unrecorded(long_ids(turns[0]))
+            context.records.note_unrecorded(turns[0])
             turns = with_fields
         if self._attempts:
             self._reports.losses(self._attempts, vendor_has_state=bool(turns))

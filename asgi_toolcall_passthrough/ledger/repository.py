@@ -10,12 +10,13 @@ import time
 from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple
 
+from ..dialects.turns import Turn
 from ..events import EventKind
 from ..stores.base import VALUES_PER_KEY, Entry
 from ..stores.guard import GuardedStore
 from . import format_1
 from .cache import Cache
-from .keys import Conversation, Key, Lookup, NewRecord, id_key, id_keys
+from .keys import Conversation, Key, Lookup, NewRecord, id_key
 from .matching import Found, has_current_record, is_enough
 from .records import Kind, Record
 from .sealing import holds_only_slots, more_slots, name_in, nonce_of, seal, secret_key, unseal
@@ -25,7 +26,6 @@ _KEYS_PER_READ = 800
 """A very long history must neither miss the deadline of a read, nor keep others from the store."""
 _REMEMBERED_KEYS = 10_000
 """By one request. More would lengthen the pauses of Python's garbage collector, which stop every stream."""
-_UNRECORDED = "unrecorded"
 _CACHED_KEYS = 4
 """How many of a new record's keys the cache takes: as many as a lookup uses."""
 
@@ -97,7 +97,7 @@ class Records:
                     continue
             else:
                 lookups.append(lookup := conversation.lookup(position))
-                if reads_ahead and self._may_be_of_format_1(lookup):
+                if reads_ahead and self._may_be_of_format_1(conversation, lookup):
                     wanted += conversation.format_1_keys(position)
             wanted += lookups[-1].all_keys()
         if not wanted:
@@ -105,21 +105,24 @@ class Records:
         found |= await self.read(wanted)
         old_keys: list[Key] = []
         for lookup in lookups:
-            if self._may_be_of_format_1(lookup) and not has_current_record(conversation, lookup, found):
+            if self._may_be_of_format_1(conversation, lookup) and not has_current_record(conversation, lookup, found):
                 lookup.by_format_1_rules = conversation.format_1_keys(lookup.position)
                 old_keys += lookup.by_format_1_rules
         found |= await self.read(old_keys)
         return lookups, found
 
-    def note_unrecorded(self, long_ids: Sequence[str]) -> None:
-        """A turn with these ids has just been issued, and needs no record."""
-        for key in id_keys(long_ids):
-            self._repository.cache.put((self._tenant, _UNRECORDED, key), True, _KEY_OVERHEAD)
+    def note_unrecorded(self, turn: Turn) -> None:
+        """It has just been issued, and needs no record."""
+        if turn.calls:
+            self._repository.cache.put(self._unrecorded_key(turn), True, _KEY_OVERHEAD)
 
-    def _may_be_of_format_1(self, lookup: Lookup) -> bool:
+    def _unrecorded_key(self, turn: Turn) -> Key:
+        return self._tenant, "unrecorded", self.model, hash(turn.calls)
+
+    def _may_be_of_format_1(self, conversation: Conversation, lookup: Lookup) -> bool:
         """A tagged turn is not, nor is one that this process has seen issued."""
-        is_new = lookup.by_id and self._repository.cache.get((self._tenant, _UNRECORDED, lookup.by_id[0]))
-        return bool(lookup.by_input) and not is_new
+        turn = conversation.history.turns[lookup.position].turn
+        return bool(lookup.by_input) and not self._repository.cache.get(self._unrecorded_key(turn))
 
     async def read(self, keys: Sequence[Key]) -> Found:
         found = Found()
