@@ -46,14 +46,13 @@ CASES = [
     ("The relay's whole CPU, 100 calls, 4 kB, against a plain proxy", None, RelayRequest(100, 4000)),
     ("The relay's whole CPU, a short request, against it on uvloop", None, RelayRequest(2, 200, tuned=True)),
     ("The relay's whole CPU, a frame, against it on uvloop", None, RelayFrame(tuned=True)),
-    ("The relay's whole CPU, 100 calls, 4 kB, against it on uvloop", None, RelayRequest(100, 4000, tuned=True)),
     ("LiteLLM at 100 calls, against its own CPU", 0.02, InLiteLLM()),
     ("Import, against `import fastapi`", None, ImportTime()),
 ]
 
 
 async def main(words: list[str]) -> None:
-    print("| Case | Added, µs | Yardstick, µs | Ratio | Goal |\n|---|--:|--:|--:|--:|")
+    print("| Case | Ours, µs | Yardstick, µs | Ratio | Goal |\n|---|--:|--:|--:|--:|")
     for name, goal, case in CASES:
         if not words or any(word in name for word in words):
             try:

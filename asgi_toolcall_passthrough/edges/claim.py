@@ -23,7 +23,8 @@ class Claim:
         self._closed_at = 0.0
 
     def on_close(self, client: History | None) -> None:
-        self._last_words, self._closed_at = client.last_words if client else b"", time.monotonic()
+        self._last_words = client.last_words if client and not self.has_had_first_call else b""
+        self._closed_at = time.monotonic()
 
     @property
     def is_possible(self) -> bool:

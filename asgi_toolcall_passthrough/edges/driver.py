@@ -13,7 +13,7 @@ from ..ledger.client_side import ClientSide
 from ..ledger.decision import Decision
 from ..ledger.history import History
 from ..ledger.keys import Key, NewRecord
-from ..ledger.matching import Match, ids_to_file
+from ..ledger.matching import MatchAt, ids_to_file
 from ..ledger.origins import Origin
 from ..ledger.records import Kind, Record
 from ..ledger.restore import GIVE_UP_AFTER, Restorer
@@ -109,12 +109,12 @@ class ModelCall:
         if not self._is_upstream:
             context.our_thinking.update(*plan.added_thinking)
 
-    async def _decide(self, positions: Sequence[int], earlier: Sequence[Match], trusts_cache: bool) -> list[Decision]:
+    async def _decide(self, positions: Sequence[int], earlier: MatchAt, trusts_cache: bool) -> list[Decision]:
         job = partial(self._look_up_and_decide, positions, earlier, trusts_cache)
         return await (off_the_loop(job) if len(positions) > _DECISIONS_ON_THE_LOOP else job())
 
     async def _look_up_and_decide(
-        self, positions: Sequence[int], earlier: Sequence[Match], trusts_cache: bool
+        self, positions: Sequence[int], earlier: MatchAt, trusts_cache: bool
     ) -> list[Decision]:
         restorer, conversation = self._restorer, self._restorer.conversation
         # This may be the client's retry after another worker has met a refusal inside a stream.

@@ -127,8 +127,9 @@ class History:
 
     def is_same_conversation(self, other: "History") -> bool:
         """In any two APIs, and whatever their system messages."""
-        return self is other or self._checksum() == other._checksum()
+        return self is other or self._checksum == other._checksum
 
+    @cached_property
     def _checksum(self) -> tuple[bytes, int]:
         return self.continues, sum([step.checksum for step in self.steps])
 

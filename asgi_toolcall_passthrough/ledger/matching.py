@@ -51,6 +51,14 @@ class Match(Struct, frozen=True, gc=False):
     """What stands around the turn had no part in the choice."""
 
 
+MatchAt = Callable[[int], Match]
+"""Gives the match that the turn at a position already has, or an empty one."""
+
+
+def no_match(position: int) -> Match:
+    return Match()
+
+
 class _Fit(Struct, gc=False):
     """The records that one kind of evidence leaves, newest first."""
 
@@ -105,7 +113,7 @@ class Matcher:
         self._conversation, self._found, self._kinds, self._is_preferred = conversation, found, kinds, is_preferred
         self._kinds_found = {record.kind for records in found.values() for record in records}
 
-    def match(self, lookups: Sequence[Lookup], earlier: Sequence[Match] = ()) -> list[Match]:
+    def match(self, lookups: Sequence[Lookup], earlier: MatchAt = no_match) -> list[Match]:
         """`lookups` are in the order of their turns. `earlier` has the matches of any turns that they leave out."""
         if not self._kinds_found:
             return [Match()] * len(lookups)
@@ -116,7 +124,7 @@ class Matcher:
         for lookup in lookups:
             anchor = lookup.anchor
             is_known = anchor and (
-                vouched[anchor.position] if anchor.position in vouched else earlier[anchor.position].vouches_for_id
+                vouched[anchor.position] if anchor.position in vouched else earlier(anchor.position).vouches_for_id
             )
             fits[lookup.position] = self._fits(lookup, anchor_is_known=bool(is_known))
             vouched[lookup.position] = _vouch_for_id(fits[lookup.position])
@@ -125,8 +133,8 @@ class Matcher:
         # of several twins, which the vendor's prompt cache and Claude's chain of thinking both need.
         matches: dict[int, Match] = {}
         for position in reversed(fits):
-            following = matches.get(position + 1) or (earlier[position + 1] if position + 1 < len(earlier) else None)
-            named = following.record.parent if following and following.record else 0
+            following = matches.get(position + 1) or earlier(position + 1)
+            named = following.record.parent if following.record else 0
             matches[position] = self._choose(position, fits[position], named, vouched[position])
         return [matches[position] for position in fits]
 

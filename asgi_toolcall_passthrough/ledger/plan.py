@@ -9,8 +9,10 @@ from ..events import EventKind
 from ..wire.document import Document, Edit
 from .decision import NO_IDS, Decision
 from .history import Allowance, History, read_whole, seed_for
-from .matching import Match
+from .matching import MatchAt, no_match
 from .restore import Restorer
+
+_WITH_STATE = (EventKind.INTACT, EventKind.RESTORED)
 
 
 class Plan:
@@ -24,6 +26,8 @@ class Plan:
         return next((each.stamp for each in reversed(self.decisions) if each.stamp), 0)
 
     def without_state(self) -> list[int]:
+        if sum([self.outcomes.get(kind, 0) for kind in _WITH_STATE]) == len(self.decisions):
+            return []
         return [position for position, each in enumerate(self.decisions) if each.goes_without_state]
 
     def without_gaps(self, restorer: Restorer, our_thinking: Set[int]) -> "Plan":
@@ -76,7 +80,7 @@ class Plan:
         return edits
 
 
-Decide = Callable[[Sequence[int], Sequence[Match], bool], Awaitable[list[Decision]]]
+Decide = Callable[[Sequence[int], MatchAt, bool], Awaitable[list[Decision]]]
 """Looks up and decides the turns at some positions, given the other turns' matches, and whether to trust the cache."""
 
 
@@ -95,7 +99,7 @@ class Planner:
 
     async def plan(self, restorer: Restorer, decide: Decide, has_records: Callable[[], bool]) -> Plan:
         """`has_records` tells whether, as far as is known by now, this model may have left the tenant a record."""
-        return Plan(await decide(range(len(restorer.history.turns)), (), False))
+        return Plan(await decide(range(len(restorer.history.turns)), no_match, False))
 
     def forget_plan(self, restorer: Restorer) -> None:
         """Its turns have gained records."""

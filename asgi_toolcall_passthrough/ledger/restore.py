@@ -14,7 +14,7 @@ from .echoes import find_echoes, ids_on_either_side
 from .fields import digest_fields, issued_for, merge, respelled_ids, without_signed, without_texts_of
 from .history import History
 from .keys import Conversation, Lookup
-from .matching import Evidence, Found, Match, Matcher
+from .matching import Evidence, Found, Match, MatchAt, Matcher
 from .origins import Origin, Origins, family_of, format_1_family, well_known_family
 from .records import Kind, Record, call_positions
 
@@ -41,7 +41,7 @@ class Restorer:
         """Edge 1 added fields, before the proxy chose where to send them."""
         self._client, self._origins = client, origins
 
-    def decide(self, lookups: Sequence[Lookup], found: Found, earlier: Sequence[Match]) -> list[Decision]:
+    def decide(self, lookups: Sequence[Lookup], found: Found, earlier: MatchAt) -> list[Decision]:
         matcher = Matcher(self.conversation, found, self.kinds, self._is_for_here)
         matches = matcher.match(lookups, earlier)
         return [self._decide(lookup, match, matcher) for lookup, match in zip(lookups, matches, strict=True)]

@@ -6,6 +6,8 @@ right before and after it holds while they stay. Any other holds while all befor
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import cast
 
 from msgspec import Struct
 
@@ -13,13 +15,12 @@ from ...dialects.ids import tag_in
 from ...wire.values import encode
 from ..decision import Decision
 from ..history import History
-from ..matching import Evidence, Match
+from ..matching import Evidence, Match, no_match
 from ..plan import Decide, Plan
 from ..restore import Restorer
 from ..steps import Step
 
 _DECISION_BYTES = 900
-_NO_MATCH = Match()
 
 
 class _Kept(Struct, frozen=True, gc=False):
@@ -57,9 +58,8 @@ async def plan_from(
 
     # Decide the turns that are new or in doubt.
     positions = _to_decide(kept, history, rechecks=expected_records)
-    matches = [each.decision.match if each else _NO_MATCH for each in kept]
     is_retry = kept[-1] is not None
-    fresh = dict(zip(positions, await decide(positions, matches, not is_retry), strict=True))
+    fresh = dict(zip(positions, await decide(positions, partial(_kept_match, kept), not is_retry), strict=True))
 
     # What that has shown can put the other turns in doubt.
     expects_records = expected_records or has_records() or any(each.match.record for each in fresh.values())
@@ -67,11 +67,11 @@ async def plan_from(
         has_first_records = expects_records and not expected_records
         is_overturned = any(_overturns(decision, kept[position]) for position, decision in fresh.items())
         if has_first_records or is_overturned or (expected_records and _may_be_anothers(kept, history, fresh.values())):
-            fresh = dict(enumerate(await decide(range(len(kept)), (), False)))
+            fresh = dict(enumerate(await decide(range(len(kept)), no_match, False)))
 
     for position, decision in fresh.items():
         kept[position] = _keep(restorer, position, decision)
-    whole = [each for each in kept if each]
+    whole = cast(list[_Kept], kept)
     by_step, weight = dict(zip(history.turns, whole, strict=True)), sum([each.weight for each in whole])
     return Plan([each.decision for each in whole]), KeptPlan(by_step, expects_records, weight)
 
@@ -80,17 +80,19 @@ def _has_echoes(restorer: Restorer) -> bool:
     return restorer.is_upstream and (restorer.may_carry or restorer.may_take_back or restorer.history.has_fields)
 
 
+def _kept_match(kept: Sequence[_Kept | None], position: int) -> Match:
+    each = kept[position] if position < len(kept) else None
+    return each.decision.match if each else Match()
+
+
 def _to_decide(kept: Sequence[_Kept | None], history: History, *, rechecks: bool) -> list[int]:
-    unknown = [position for position, each in enumerate(kept) if each is None]
+    unsure = [position for position, each in enumerate(kept) if each is None or (rechecks and not each.can_move)]
     # If the last turn is known, this is a retry, and the first try may have left it another record.
-    positions = {*unknown, len(kept) - 1}
-    if rechecks:
-        first_unknown = min(positions)
-        positions.update(
-            position
-            for position, each in enumerate(kept)
-            if each and not each.can_move and _is_in_doubt(each, position, kept, history, first_unknown)
-        )
+    positions = {len(kept) - 1, *(position for position in unsure if kept[position] is None)}
+    first_unknown = min(positions)
+    for position in unsure:
+        if (each := kept[position]) and _is_in_doubt(each, position, kept, history, first_unknown):
+            positions.add(position)
     return sorted(positions)
 
 
