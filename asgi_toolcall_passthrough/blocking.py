@@ -15,8 +15,6 @@ import anyio.lowlevel
 
 T = TypeVar("T")
 
-_THREADS = 16
-"""Enough that an ordinary history seldom waits for huge ones. Each one more that runs delays the loop by a slice."""
 _SLICE_SECONDS = 0.0002
 """Threads take turns at Python's interpreter, 5 ms each by default. The loop needs several to pass a frame on."""
 _is_blocking = ContextVar("toolcall_passthrough_is_blocking", default=False)
@@ -53,7 +51,7 @@ async def wait_for(future: futures.Future[Any], seconds: float | None) -> None:
         await done.wait()
 
 
-async def off_the_loop(job: Callable[[], Coroutine[Any, Any, T]]) -> T:
+async def off_the_loop(job: Callable[[], Coroutine[Any, Any, T]], *, is_huge: bool = False) -> T:
     """Run it in a thread, in short slices, so that other users' streams go on. A cancelled wait does not stop it."""
     if _is_blocking.get():
         return await job()
@@ -62,15 +60,18 @@ async def off_the_loop(job: Callable[[], Coroutine[Any, Any, T]]) -> T:
         with _short_slices():
             return run_blocking(job())
 
-    future = _pool(os.getpid()).submit(copy_context().run, run)
+    future = _lane(os.getpid(), is_huge).submit(copy_context().run, run)
     await wait_for(future, None)
     return future.result()
 
 
 @cache
-def _pool(process: int) -> futures.ThreadPoolExecutor:
-    """Our own, so that we neither take the app's threads nor wait for them. Threads do not survive a fork."""
-    return futures.ThreadPoolExecutor(_THREADS, "toolcall-passthrough-history")
+def _lane(process: int, is_huge: bool) -> futures.ThreadPoolExecutor:
+    """One thread for huge jobs and one for the rest, so that those do not wait. Threads do not survive a fork.
+
+    More would finish no sooner, and each one that runs delays the loop and the store by another slice.
+    """
+    return futures.ThreadPoolExecutor(1, "toolcall-passthrough-history")
 
 
 class _ShortSlices:

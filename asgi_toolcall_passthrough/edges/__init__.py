@@ -11,7 +11,7 @@
 A router can send any call where no tap sees it. So edge 4 also records what the client is shown (`shown.py`), and
 edge 1 restores that. This is the *fallback*. Edge 2 takes it out again for a vendor that may not have it.
 Both sides use one driver, `ModelCall` in `driver.py`, which does the I/O around the decisions of `ledger/`.
-`losses.py` warns of turns that go without their state.
+`losses.py` warns of turns that go without their state, and `lanes.py` moves long work off the event loop.
 
 Terms:
 

@@ -1,6 +1,5 @@
 """What the four edges of one request share."""
 
-import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from typing import NamedTuple
 
 from msgspec import DecodeError
 
-from ..blocking import off_the_loop
 from ..dialects import Dialects, model_in_path
 from ..dialects.base import Dialect
 from ..dialects.reader import ReplyReader
@@ -25,12 +23,9 @@ from ..wire.framing import TooLarge, Unreadable
 from ..wire.values import UNREADABLE, mask
 from .callers import Tenant
 from .claim import Claim
+from .lanes import MAX_ENTRIES, read_where_it_fits
 from .signers import Signers
 
-MAX_ENTRIES = 20_000
-_ON_THE_LOOP = Allowance(entries=300, bytes=1_000_000, total_entries=4000)
-"""About 5 ms of work."""
-_AT_MOST = Allowance(entries=MAX_ENTRIES, bytes=math.inf, total_entries=MAX_ENTRIES)
 _LABEL_LENGTH = 8
 _WHY_UNREAD = {
     TooLarge: "a reply, or one of its frames, is over max_body_bytes; it passed unread",
@@ -132,10 +127,7 @@ class RequestContext:
             return None
         read = partial(self._read, dialect, body, (is_upstream, client is not None))
         try:
-            try:
-                history = await read(_ON_THE_LOOP)
-            except TooMuch:
-                history = await off_the_loop(partial(read, _AT_MOST))
+            history = await read_where_it_fits(read)
         except TooMuch:
             self._too_long = body
             self.report(

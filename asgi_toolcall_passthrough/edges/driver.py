@@ -4,7 +4,6 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from ..blocking import off_the_loop
 from ..dialects.ids import IdTagger, is_read_by_model
 from ..dialects.turns import Turn
 from ..events import EventKind
@@ -18,12 +17,11 @@ from ..ledger.origins import Origin
 from ..ledger.records import Kind, Record
 from ..ledger.restore import GIVE_UP_AFTER, Restorer
 from ..ledger.steps import long_ids
+from . import lanes
 from .context import ClientEdit, RequestContext
 from .losses import note_reply
 from .reports import CallReports
 
-_DECISIONS_ON_THE_LOOP = 120
-"""They take about 5 ms."""
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -35,9 +33,7 @@ def _off_the_loop_if_long(
 
     @wraps(method)
     def run(call: "ModelCall", /, *args: P.args, **keywords: P.kwargs) -> Coroutine[Any, Any, T]:
-        if call.history.is_long:
-            return off_the_loop(partial(method, call, *args, **keywords))
-        return method(call, *args, **keywords)
+        return lanes.going_over(call.history, partial(method, call, *args, **keywords))
 
     return run
 
@@ -95,7 +91,7 @@ class ModelCall:
     # Before the reply
 
     async def prepare(self) -> None:
-        await (off_the_loop(self._prepare) if self.history.is_large else self._prepare())
+        await lanes.rewriting(self.history, self._prepare)
 
     async def _prepare(self) -> None:
         context, restorer, worker = self.context, self._restorer, self.context.worker
@@ -110,8 +106,7 @@ class ModelCall:
             context.our_thinking.update(*plan.added_thinking)
 
     async def _decide(self, positions: Sequence[int], earlier: MatchAt, trusts_cache: bool) -> list[Decision]:
-        job = partial(self._look_up_and_decide, positions, earlier, trusts_cache)
-        return await (off_the_loop(job) if len(positions) > _DECISIONS_ON_THE_LOOP else job())
+        return await lanes.deciding(len(positions), partial(self._look_up_and_decide, positions, earlier, trusts_cache))
 
     async def _look_up_and_decide(
         self, positions: Sequence[int], earlier: MatchAt, trusts_cache: bool

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from functools import partial
 
 from ..asgi import App, Receive, Scope, Send, send_json, share_routing
-from ..blocking import off_the_loop
 from ..dialects.base import Dialect
+from ..edges import lanes
 from ..edges.binding import RequestHandle
 from ..edges.callers import name_caller
 from ..edges.client import respond
@@ -42,10 +42,8 @@ class Gateway:
                 caller = name_caller(scope, history.document.view.end_user, context.tenant.digest)
                 request = LoopRequest(history, api, HiddenRounds(context, history, api, caller))
                 tools = self._tools
-                prepare = partial(
-                    request.prepare, by_name(tools(_caller(context, scope))) if callable(tools) else tools
-                )
-                await (off_the_loop(prepare) if history.is_large else prepare())
+                chosen = by_name(tools(_caller(context, scope))) if callable(tools) else tools
+                await lanes.rewriting(history, partial(request.prepare, chosen))
                 first = request.first_body
         except Refusal as refusal:
             await send_json(send, 400, dialect.error(400, str(refusal)))

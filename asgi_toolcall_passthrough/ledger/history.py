@@ -16,8 +16,6 @@ from ..wire.document import Document
 from .dates import without_dates
 from .steps import Place, Step, digest, read_entry, read_steps
 
-_LONG_TURNS, _LARGE_BYTES = 1000, 4_000_000
-
 
 class TooMuch(Exception):
     """A history is over the allowance. Next to nothing of it has been read."""
@@ -105,16 +103,6 @@ class History:
             last = xxh3_128_digest(xxh3_128_digest(last + step.reply + step.turn.text, seed) + step.messages, seed)
             inputs.append(last)
         return inputs
-
-    @property
-    def is_long(self) -> bool:
-        """Whether going over its turns could hold the event loop for more than a few milliseconds."""
-        return len(self.turns) > _LONG_TURNS
-
-    @property
-    def is_large(self) -> bool:
-        """The same for its turns or its bytes."""
-        return self.is_long or len(self.document.text) > _LARGE_BYTES
 
     @cached_property
     def has_fields(self) -> bool:

@@ -84,8 +84,8 @@ class Records:
         lookups: list[Lookup] = []
         found = Found()
         wanted: list[Key] = []
-        # Format 1's keys are for turns that have no other record. If that is likely, one read gets both.
-        reads_ahead = bool(positions) and not self.has_any() and format_1.are_cheap(conversation.history, positions[-1])
+        # Format 1's keys are for turns that have no other record. Asking for them at once spares a second read.
+        reads_ahead = bool(positions) and format_1.are_cheap(conversation.history, positions[-1])
         for position in positions:
             ids = conversation.ids[position]
             cached = self._cached(key := id_key(ids[0])) if ids else None
