@@ -9,6 +9,8 @@ Sign = Callable[[bytes], Mapping[str, str]]
 
 _SIGV4 = "AWS4-"
 _BODY_DIGESTS = frozenset({"content-digest", "content-md5", "digest", "repr-digest", "signature", "x-content-sha256"})
+_ANY_DIGEST = _BODY_DIGESTS | {"x-amz-content-sha256"}
+"""A signer makes the last one anew."""
 _KEPT = 64
 
 
@@ -34,8 +36,7 @@ def _authorization(headers: Mapping[str, str | bytes]) -> str:
 
 def is_signed(headers: Mapping[str, str]) -> bool:
     """Whether a call's headers hold only for its present body."""
-    has_digest = "x-amz-content-sha256" in headers or not _BODY_DIGESTS.isdisjoint(headers)
-    return has_digest or _authorization(headers).startswith(_SIGV4)
+    return not _ANY_DIGEST.isdisjoint(headers) or _authorization(headers).startswith(_SIGV4)
 
 
 def is_signed_by_client(scope: Scope) -> bool:
@@ -44,4 +45,4 @@ def is_signed_by_client(scope: Scope) -> bool:
 
 
 def has_body_digest(scope: Scope) -> bool:
-    return is_signed({name.decode("latin-1").lower(): "" for name, _ in scope.get("headers", ())})
+    return not _ANY_DIGEST.isdisjoint(name.decode("latin-1").lower() for name, _ in scope.get("headers", ()))

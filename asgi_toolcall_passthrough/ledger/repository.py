@@ -98,14 +98,16 @@ class Records:
             else:
                 lookups.append(lookup := conversation.lookup(position))
                 if reads_ahead and self._may_be_of_format_1(conversation, lookup):
-                    wanted += conversation.format_1_keys(position)
+                    lookup.by_format_1_rules = conversation.format_1_keys(position)
             wanted += lookups[-1].all_keys()
         if not wanted:
             return lookups, found
         found |= await self.read(wanted)
         old_keys: list[Key] = []
         for lookup in lookups:
-            if self._may_be_of_format_1(conversation, lookup) and not has_current_record(conversation, lookup, found):
+            if not lookup.by_input or has_current_record(conversation, lookup, found):
+                lookup.by_format_1_rules = ()
+            elif not reads_ahead and self._may_be_of_format_1(conversation, lookup):
                 lookup.by_format_1_rules = conversation.format_1_keys(lookup.position)
                 old_keys += lookup.by_format_1_rules
         found |= await self.read(old_keys)

@@ -24,7 +24,7 @@ class IssuedCalls:
             return []
         call, position = streamed.call(), streamed.position
         name, with_id, with_arguments = _traits(call)
-        places = [(choice, position), (choice, None), (None, position), (None, None)]
+        places = _places(choice, position)
         if (with_id, None, None) in index and long_id(call.id, call.name):
             trait = with_id
         elif complete:
@@ -43,7 +43,7 @@ class IssuedCalls:
         calls = self._calls()
         for choice, position, call, fields in calls if any(fields for *_, fields in calls) else ():
             for trait in _traits(call):
-                for place in ((choice, position), (choice, None), (None, position), (None, None)):
+                for place in _places(choice, position):
                     self._index.setdefault((trait, *place), []).append(fields)
 
     def _calls(self) -> list[tuple[int, int, Call, list[Field]]]:
@@ -62,3 +62,8 @@ class IssuedCalls:
 
 def _traits(call: Call) -> tuple[_Key, _Key, _Key]:
     return (call.name,), (call.name, call.id), (call.name, call.arguments)
+
+
+def _places(choice: int, position: int) -> list[tuple[int | None, int | None]]:
+    """The most exact first."""
+    return [(choice, position), (choice, None), (None, position), (None, None)]

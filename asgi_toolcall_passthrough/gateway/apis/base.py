@@ -156,7 +156,7 @@ class LoopApi(ABC):
         """The call that an error says has no result, in a history that the app keeps."""
         return None
 
-    def new_search_id(self) -> str:
+    def new_native_id(self) -> str:
         return self.native_id_prefix + secrets.token_hex(12)
 
 

@@ -116,7 +116,7 @@ class _MessagesComposer(Composer):
 
     def native_call_begins(self, call: ToolCall) -> bytes:
         arguments = call.arguments if isinstance(call.arguments, dict) else {}
-        block = {"type": "server_tool_use", "id": self.api.new_search_id(), "name": call.name, "input": {}}
+        block = {"type": "server_tool_use", "id": self.api.new_native_id(), "name": call.name, "input": {}}
         delta = {"type": "input_json_delta", "partial_json": dump(arguments).decode()}
         return self._show(block | {"input": arguments}, block, delta)
 

@@ -134,22 +134,22 @@ class _ResponsesComposer(Composer):
         self._events_sent += 1
         return sse.frame(dump(event | {"sequence_number": self._events_sent - 1}), event["type"])
 
-    def _search_event(self, kind: str) -> bytes:
+    def _native_event(self, kind: str) -> bytes:
         item = self.earlier[-1]
         subject = {"item": item} if kind.startswith("output_item") else {"item_id": item["id"]}
         return self._event({"type": f"response.{kind}", "output_index": self._parts_sent - 1, **subject})
 
     def native_call_begins(self, call: ToolCall) -> bytes:
-        self.earlier.append(item := begun_item(self.api.new_search_id(), call, self.declared[call.name].tool))
+        self.earlier.append(item := begun_item(self.api.new_native_id(), call, self.declared[call.name].tool))
         self._next_index()
         stages = ["in_progress", "searching"] if item["type"] == "web_search_call" else ["in_progress"]
-        return b"".join(map(self._search_event, ["output_item.added", *(f"{item['type']}.{each}" for each in stages)]))
+        return b"".join(map(self._native_event, ["output_item.added", *(f"{item['type']}.{each}" for each in stages)]))
 
     def native_call_ends(self, outcome: Outcome) -> bytes:
         item = self.earlier[-1] = ended_item(self.earlier[-1], outcome)
         has_event = item["type"] == "mcp_call" or not outcome.error_code  # a search has none for a failure
         kinds = [f"{item['type']}.{item['status']}"] if has_event else []
-        return b"".join(map(self._search_event, [*kinds, "output_item.done"]))
+        return b"".join(map(self._native_event, [*kinds, "output_item.done"]))
 
     def _with_citations(self, event: Object) -> bytes:
         """For an event that ends a text, its part or its item. The text has gone out by then, so none of it waits."""

@@ -24,6 +24,8 @@ _LOOKALIKES = 32
 """How many places that begin like a step are tried."""
 _EDITED_AT_THE_END = 2
 """Steps, as by a client that moves its cache markers."""
+_LEFT_OUT_BY_AN_EDIT = 8
+"""Steps. A request that leaves out more is a branch."""
 _STEP_BYTES = 1500
 """About what a step weighs in memory, without its fields and beside its first call."""
 _CALL_BYTES = 400
@@ -85,9 +87,9 @@ def _continued(
     history = KeptHistory(dialect, document, reading.opening, reading.start, steps, seed, old.inputs[:same])
     history.format_1_inputs = old.format_1_inputs[:same]
     # A fork or a side call leaves out much of the conversation, which goes on and must keep its checkpoint.
-    is_branch = len(old.steps) - sum([len(run.steps) for run in runs]) > _MISSES or (
-        runs[-1].steps[-1] < len(old.steps) - 1 - _EDITED_AT_THE_END
-    )
+    left_out = len(old.steps) - sum([len(run.steps) for run in runs])
+    left_out_at_the_end = len(old.steps) - runs[-1].steps.stop
+    is_branch = left_out > _LEFT_OUT_BY_AN_EDIT or left_out_at_the_end > _EDITED_AT_THE_END
     history.make_checkpoint(object() if is_branch else old.key, reading.steps, old.plans)
     return history
 
