@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from asgi_toolcall_passthrough.stores import guard
 from asgi_toolcall_passthrough.testing import serve
 
 from .processes import Server, redis_command
@@ -28,6 +29,13 @@ def no_swallowed_fault(request, caplog):
     records = caplog.get_records("call")
     faults = [r.getMessage() for r in records if r.name == "asgi_toolcall_passthrough" and r.levelno >= logging.ERROR]
     assert bool(faults) == bool(request.node.get_closest_marker("reports_fault")), faults
+
+
+@pytest.fixture(autouse=True)
+def patience_with_the_store(request, monkeypatch):
+    """A test that is not about a slow store must not fail because the machine or its disk stalls."""
+    if not request.node.get_closest_marker("store_deadline"):
+        monkeypatch.setattr(guard, "DEADLINE", 30.0)
 
 
 class Switch:

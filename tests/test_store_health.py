@@ -24,7 +24,7 @@ from .processes import COMMAND, free_port, redis_command, wait_until
 from .support import ROOT, Rig, assistant, chat, completion, user, wrap
 from .test_stores import FOLLOW_UP, ISSUED, survives
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.store_deadline]
 GAUGE = "toolcall_passthrough_store_failing"
 COMMANDS = ["get", "set", "lpush", "lrange", "ltrim", "pttl", "pexpire"]
 
@@ -192,7 +192,7 @@ async def test_the_gauge_follows_an_outage_and_its_end_with_no_traffic(operation
     await rig.post(chat(user()), completion(ISSUED))
     store.failing = operation
     # The record is too large for the backlog, so no missed write is left to show that the store is back.
-    reply = assistant(content="Hi.", reasoning_content="x" * 5_000_000)
+    reply = assistant(content="Hi.", reasoning_content="x" * 70_000_000)
     await rig.post(chat(user("Hello"), assistant(content="Hello."), user()), completion(reply))
     for event in rig.events:
         count_event(event)

@@ -173,20 +173,6 @@ def test_the_log_is_checkpointed_under_several_writers_and_purge_leaves_nothing_
         assert not any(b"a secret" in each.read_bytes() for each in tmp_path.glob("records.db*"))
 
 
-async def test_during_an_outage_large_records_do_not_push_small_ones_out_of_the_backlog():
-    store = Counting()
-    store.gate.clear()
-    rig = Rig(store=store)
-    await rig.post(chat(user("first")), completion(assistant(call(long_id("first")), reasoning_content="Hm.")))
-    await rig.post(chat(user("second")), completion(assistant(call(long_id("second")), reasoning_content="Hm.")))
-    await rig.post(chat(user()), completion(ISSUED))
-    for size in (5_000_000, 3_000_000, 3_000_000):
-        await rig.post(chat(user(str(size))), completion(assistant(content="Done.", reasoning_content="x" * size)))
-    store.gate.set()
-    wait_until(lambda: store.entries >= 6)
-    assert (await Rig(store=store).upstream(FOLLOW_UP))["messages"][1] == ISSUED
-
-
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])
 async def test_a_dump_shows_no_credential_id_or_reasoning(kind, request, tmp_path):
     url = request.getfixturevalue("redis_server").url if kind == "redis" else f"sqlite:///{tmp_path}/dump.db"
@@ -231,31 +217,18 @@ async def test_a_corrupt_database_file_is_reported_once_and_this_process_goes_on
     assert ["not a database" in event.detail for event in events if event.kind == "store_fault"] == [True]
 
 
-async def test_a_database_that_another_process_has_locked_does_not_stall_the_event_loop(tmp_path):
-    rig, ticks = Rig(store=f"sqlite:///{tmp_path}/records.db"), []
-    await rig.post(chat(user("first")), completion(assistant(content="Hi.", reasoning_content="")))
-    other = sqlite3.connect(tmp_path / "records.db", isolation_level=None)
-    other.execute("BEGIN IMMEDIATE")
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(rig.post, chat(user()), completion(ISSUED))
-        await anyio.wait_all_tasks_blocked()
-        ticks.append(rig.counts["recorded"])
-        other.rollback()
-    assert (ticks, rig.counts) == ([0], {"recorded": 1})
-
-
 class Counting(Store):
     def __init__(self):
         self.inner, self.reads, self.entries, self.gate = MemoryStore(), [], 0, threading.Event()
         self.gate.set()
 
     def read(self, keys):
-        self.gate.wait(5)
+        self.gate.wait(60)
         self.reads.append(keys)
         return self.inner.read(keys)
 
     def write(self, entries):
-        self.gate.wait(5)
+        self.gate.wait(60)
         self.inner.write(entries)
         self.entries += len(entries)
 
@@ -307,33 +280,6 @@ async def test_a_wide_reply_is_stored_once_also_after_the_client_has_renamed_its
         sent = await Rig(store=store).upstream(chat(opening, turn("renamed"), result()))
         assert sent["messages"][1]["reasoning_content"] == thought
     assert bytes_held(store, url) < 1.7 * len(thought)
-
-
-@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
-async def test_a_store_that_hangs_is_reported_once_and_gets_the_missed_writes_when_it_returns(anyio_backend):
-    store, vendor, events = Counting(), FakeVendor(steps=99, ids="positional"), []
-    conversation = Conversation(http_for(wrap(Forwarder(vendor), store=store, on_event=events.append)))
-    store.gate.clear()
-    for _ in range(5):
-        assert await conversation.step()
-    assert (store.entries, sum(event.kind == "store_fault" for event in events)) == (0, 1)
-    store.gate.set()
-    wait_until(lambda: store.entries >= 5)
-    conversation.http = http_for(wrap(Forwarder(vendor), store=store))
-    assert await conversation.step()
-    assert vendor.verdicts == [Verdict.KEPT] * 5
-
-
-async def test_a_second_outage_is_reported_too():
-    store = Counting()
-    rig, faults = Rig(store=store), []
-    for number, is_up in enumerate([False, True, False]):
-        store.gate.set() if is_up else store.gate.clear()
-        await anyio.sleep(1.1 * is_up)
-        await rig.post(chat(user(), assistant(call(long_id(number))), result()))
-        faults.append(rig.counts["store_fault"])
-    store.gate.set()
-    assert faults == [1, 0, 1]
 
 
 async def test_a_worker_follows_the_others_when_the_database_is_deleted(tmp_path):

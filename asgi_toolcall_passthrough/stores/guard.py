@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from ..blocking import wait_for
 from ..events import Event, EventKind, describe
+from .backlog import Backlog
 from .base import Entry, Store, StoreFailure, StoreRefusal, WouldBlock
 
 T = TypeVar("T")
@@ -21,8 +22,6 @@ _REST = 1.0
 """Seconds between reads of a failing store, and between probes."""
 _RETRY = 0.1
 """Seconds between tries to write the backlog."""
-_BACKLOG_BYTES = 4 * 1024 * 1024
-_BACKLOG_ENTRIES = 1000
 _PROBE = b"probe"
 _DURING_AN_OUTAGE = "using this process's cache"
 _guards: "weakref.WeakSet[GuardedStore]" = weakref.WeakSet()
@@ -43,7 +42,6 @@ class GuardedStore:
         """Raises ValueError if the store refuses our settings."""
         self.store = store
         self._report = report
-        self._pools: dict[int, ThreadPoolExecutor] = {}
         self._failing: set[str] = set()
         """By operation: a full disk still reads."""
         self._has_reported_refusal = False
@@ -55,7 +53,9 @@ class GuardedStore:
     def _start_in_this_process(self) -> None:
         """A forked worker has none of its parent's threads, and one of them may have held the lock."""
         self._lock = threading.RLock()
-        self._backlog: list[Entry] = []
+        self._threads: dict[str, ThreadPoolExecutor] = {}
+        """By operation: writes that wait for the disk must not take the threads of reads."""
+        self._backlog = Backlog()
         self._watcher: threading.Thread | None = None
         self._wake_watcher = threading.Event()
         if self._failing:
@@ -89,7 +89,7 @@ class GuardedStore:
             try:
                 found = self.store.read_nowait(keys)
             except WouldBlock:
-                found = await self._in_thread(lambda: self.store.read(keys))
+                found = await self._in_thread("read", lambda: self.store.read(keys))
         except Exception as error:
             self._next_read = time.monotonic() + _REST
             self._note_failure("read", error)
@@ -104,12 +104,12 @@ class GuardedStore:
                 try:
                     self.store.write_nowait(entries)
                 except WouldBlock:
-                    await self._in_thread(lambda: self.store.write(entries))
+                    await self._in_thread("write", lambda: self.store.write(entries))
                 return
             except Exception as error:
                 self._note_failure("write", error)
         with self._lock:
-            self._backlog = _what_fits([*self._backlog, *entries])
+            self._backlog.add(entries)
             self._watch()
             self._wake_watcher.set()
 
@@ -141,14 +141,14 @@ class GuardedStore:
         """Keep at it until the backlog is empty. False if the watcher was dismissed first."""
         while self._is_watcher():
             with self._lock:
-                entries, self._backlog = self._backlog, []
+                entries = self._backlog.take_batch()
             if not entries:
                 return True
             if self._try("write", partial(self.store.write, entries)):
                 self._probe()  # under steady traffic, the backlog may never be empty
                 continue
             with self._lock:
-                self._backlog = _what_fits(entries + self._backlog)
+                self._backlog.put_back(entries)
             time.sleep(_RETRY)
         return False
 
@@ -176,11 +176,11 @@ class GuardedStore:
             self._note_success(operation)
         return True
 
-    async def _in_thread(self, job: Callable[[], T]) -> T:
+    async def _in_thread(self, operation: str, job: Callable[[], T]) -> T:
         # Our own pool starts the job at once, so a busy event loop is not taken for a slow store.
-        pool = self._pools.get(os.getpid())
+        pool = self._threads.get(operation)
         if pool is None:
-            pool = self._pools[os.getpid()] = ThreadPoolExecutor(8, "toolcall-passthrough-store")
+            pool = self._threads[operation] = ThreadPoolExecutor(8, "toolcall-passthrough-store")
         future = pool.submit(job)
         await wait_for(future, DEADLINE)
         if not future.done():
@@ -210,10 +210,11 @@ class GuardedStore:
                 self._report(EventKind.STORE_RECOVERED, detail="the store answers again")
 
     def close(self) -> None:
-        if pool := self._pools.pop(os.getpid(), None):
+        pools, self._threads = self._threads, {}
+        for pool in pools.values():
             pool.shutdown(wait=False)
         with self._lock:
-            self._backlog, self._watcher = [], None
+            self._backlog, self._watcher = Backlog(), None
         self.store.close()
 
 
@@ -230,16 +231,3 @@ def _cause(error: Exception) -> str:
     if isinstance(error, StoreFailure | sqlite3.Error):
         return str(error)
     return "no answer in time" if isinstance(error, TimeoutError) else describe(error)
-
-
-def _what_fits(entries: list[Entry]) -> list[Entry]:
-    """The newest, but the largest go first: one large record must not push out many small ones."""
-    entries = entries[-_BACKLOG_ENTRIES:]
-    excess = sum(len(entry.value) for entry in entries) - _BACKLOG_BYTES
-    dropped = set()
-    for position in sorted(range(len(entries)), key=lambda at: -len(entries[at].value)) if excess > 0 else ():
-        if excess <= 0:
-            break
-        dropped.add(position)
-        excess -= len(entries[position].value)
-    return [entry for position, entry in enumerate(entries) if position not in dropped]

@@ -2,24 +2,21 @@
 
 import contextlib
 import os
-import random
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from ..events import describe, logger
 from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, WouldBlock, positive
-
-T = TypeVar("T")
+from .sqlite_pool import PATIENCE, Pool
 
 _SETUP = """
 PRAGMA synchronous = NORMAL;
 PRAGMA journal_mode = WAL;
 PRAGMA wal_autocheckpoint = 0;
-PRAGMA journal_size_limit = 8388608;
+PRAGMA journal_size_limit = 33554432;
 CREATE TABLE IF NOT EXISTS records (id INTEGER PRIMARY KEY, expires REAL, keys BLOB, value BLOB);
 CREATE INDEX IF NOT EXISTS records_by_expiry ON records (expires);
 CREATE TABLE IF NOT EXISTS keys (key BLOB, record INTEGER, PRIMARY KEY (key, record)) WITHOUT ROWID;
@@ -36,7 +33,6 @@ WHERE id IN (SELECT record FROM keys WHERE key = ? ORDER BY record DESC LIMIT {V
 _BATCH = 400
 _INLINE_BYTES = 1024 * 1024
 _PAGES_PER_WRITE = 6 * 4096
-_PATIENCE = 5.0
 
 
 class SQLiteStore(Store):
@@ -46,18 +42,15 @@ class SQLiteStore(Store):
         self.path = Path(path).absolute()
         self.max_age = max_age
         self._max_bytes = max_bytes
-        self._upkeep_every = min(max_bytes // 10, 4 * 1024 * 1024)
+        self._upkeep_every = min(max_bytes // 10, 16 * 1024 * 1024)
         self._written = self._upkeep_every
         self._upkeep: threading.Thread | None = None
-        self._lock = threading.Lock()
-        # By process: a connection must be neither used nor closed after a fork.
-        self._connections: dict[int, sqlite3.Connection] = {}
-        self._inode, self._next_check = 0, 0.0
+        self._pool = Pool(self.path, lambda: self._connect(timeout=0))
         self.is_new = not self.path.exists()
         self._create_file()
         # Making the tables waits for the disk, which no request should. A fault shows again on first use.
         with contextlib.suppress(sqlite3.Error, TimeoutError):
-            self._insist(lambda _: None)
+            self._pool.insist(lambda _: None)
         self.close()
 
     def _create_file(self) -> None:
@@ -71,70 +64,34 @@ class SQLiteStore(Store):
     def read_nowait(self, keys: Sequence[bytes]) -> list[list[bytes]]:
         if len(keys) > _BATCH:
             raise WouldBlock
-        return self._attempt(lambda database: self._read(database, keys))
+        return self._pool.attempt(lambda database: self._read(database, keys))
 
     def write_nowait(self, entries: Sequence[Entry]) -> None:
+        # The write that starts the log waits for the disk. That is the first one, or the one after a checkpoint.
+        if self._upkeep is None or self._upkeep.is_alive():
+            raise WouldBlock
         if sum(len(entry.value) + _PAGES_PER_WRITE for entry in entries) > _INLINE_BYTES:
             raise WouldBlock
-        self._attempt(lambda database: self._write(database, entries))
+        self._pool.attempt(lambda database: self._write(database, entries))
 
     def read(self, keys: Sequence[bytes]) -> list[list[bytes]]:
-        return self._insist(lambda database: self._read(database, keys))
+        return self._pool.insist(lambda database: self._read(database, keys))
 
     def write(self, entries: Sequence[Entry]) -> None:
-        self._insist(lambda database: self._write(database, entries))
+        self._pool.insist(lambda database: self._write(database, entries))
 
     def purge(self) -> None:
         script = "BEGIN IMMEDIATE; DELETE FROM keys; DELETE FROM records; COMMIT; VACUUM"
-        self._insist(lambda database: database.executescript(script))
-        with contextlib.closing(self._connect(timeout=_PATIENCE)) as database:
+        self._pool.insist(lambda database: database.executescript(script))
+        with contextlib.closing(self._connect(timeout=PATIENCE)) as database:
+            database.execute("PRAGMA journal_size_limit = 0")  # the log still holds the old records
             self._checkpoint(database)
-            # The log still holds the old records. This write starts it over, and cuts it.
-            database.executescript("PRAGMA journal_size_limit = 0; PRAGMA user_version = 0")
 
     def close(self) -> None:
         if self._upkeep:
             self._upkeep.join()
-        with self._lock:
-            if database := self._connections.pop(os.getpid(), None):
-                database.close()
-
-    def _attempt(self, job: Callable[[sqlite3.Connection], T], *, in_thread: bool = False) -> T:
-        if not self._lock.acquire(blocking=in_thread):
-            raise WouldBlock
-        try:
-            if time.monotonic() > self._next_check:
-                self._drop_if_replaced()
-            database = self._connections.get(os.getpid())
-            if database is None:
-                if not in_thread:
-                    raise WouldBlock
-                database = self._connections[os.getpid()] = self._connect(timeout=0)
-                self._inode = self.path.stat().st_ino
-            with database:
-                return job(database)
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
-                raise WouldBlock from None
-            raise
-        finally:
-            self._lock.release()
-
-    def _drop_if_replaced(self) -> None:
-        """If someone deletes the file, this worker must follow the others to the new one."""
-        self._next_check = time.monotonic() + 1
-        is_same = self.path.exists() and self.path.stat().st_ino == self._inode
-        if not is_same and (database := self._connections.pop(os.getpid(), None)):
-            database.close()
-
-    def _insist(self, job: Callable[[sqlite3.Connection], T]) -> T:
-        # Not SQLite's busy timeout: that would hold our lock, and does not cover the switch to WAL.
-        deadline = time.monotonic() + _PATIENCE
-        while time.monotonic() < deadline:
-            with contextlib.suppress(WouldBlock):
-                return self._attempt(job, in_thread=True)
-            time.sleep(random.uniform(0.0005, 0.004))
-        raise TimeoutError("the database stayed locked")
+        self._upkeep, self._written = None, self._upkeep_every
+        self._pool.close()
 
     def _connect(self, timeout: float) -> sqlite3.Connection:
         self._create_file()
@@ -184,8 +141,9 @@ class SQLiteStore(Store):
         database.execute("COMMIT")
         if self._written >= self._upkeep_every and not (self._upkeep and self._upkeep.is_alive()):
             self._written = 0
-            self._upkeep = threading.Thread(target=self._keep_up, name="toolcall-passthrough-upkeep")
-            self._upkeep.start()
+            upkeep = threading.Thread(target=self._keep_up, name="toolcall-passthrough-upkeep")
+            upkeep.start()
+            self._upkeep = upkeep
 
     def _keep_up(self) -> None:
         """Evict and checkpoint. Both wait for the disk, so they have a thread and a connection of their own."""
@@ -198,7 +156,7 @@ class SQLiteStore(Store):
             logger.debug("store upkeep put off: %s", describe(error))
 
     def _checkpoint(self, database: sqlite3.Connection) -> None:
-        """Copy the log into the database, so that the next write starts the log over.
+        """Copy the log into the database, and start the log over.
 
         Before SQLite 3.51.3, a write that does so while a checkpoint begins can corrupt the database (the "WAL-reset
         bug"). No checkpoint mode is safe by itself: those that keep writers out give up on that when they must wait.
@@ -210,6 +168,8 @@ class SQLiteStore(Store):
                 holder.executescript(transaction)
                 database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
                 holder.rollback()
+        # Any write now starts the log over, and waits for the disk. Let it be this one, and not a request's.
+        database.execute("PRAGMA user_version = 0")
 
     def _evict(self, database: sqlite3.Connection) -> bool:
         """Delete one batch of what has expired or, past the size bound, was used longest ago."""
