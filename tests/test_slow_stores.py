@@ -90,7 +90,9 @@ async def test_thousands_of_writes_that_a_store_missed_all_reach_it():
         await writer.post(chat(user(str(start))), completion(*turns[start : start + 50]))
     assert not store.written
     store.gate.set()
-    wait_until(lambda: len(store.written) == 3000 + 1)  # and the marker
+    with anyio.fail_after(30):
+        while not await is_restored(store, turns[-1]):
+            await anyio.sleep(0.05)
     reader = Rig(store=store)
     await reader.post(stripped(chat(user(), *(each for turn in turns for each in (turn, result())))))
     assert reader.counts == {"restored": 3000}
