@@ -6,7 +6,7 @@ import pytest
 from asgi_toolcall_passthrough.stores import guard
 from asgi_toolcall_passthrough.testing import serve
 
-from .processes import Server, redis_command
+from .processes import Server, folder_in_memory, redis_command
 
 
 @pytest.fixture
@@ -56,8 +56,9 @@ def servers():
 
 
 @pytest.fixture
-def launch(tmp_path):
+def launch(tmp_path, own_state_folder, monkeypatch):
     started = []
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder_in_memory()))
 
     def start(*command, **options):
         started.append(Server(tmp_path, command, **options))

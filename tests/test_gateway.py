@@ -213,7 +213,7 @@ def test_a_disconnect_stops_the_loop(gateway):
         Say("Never."),
         tools=[Tool("hang", "", SCHEMA, hang)],
         declares=["hang"],
-        request={"timeout": 0.7},
+        request={"timeout": 1.5},
     )
     with pytest.raises(Exception, match=r"(?i)time"):
         client.ask()

@@ -13,7 +13,7 @@ from asgi_toolcall_passthrough import SQLiteStore
 from asgi_toolcall_passthrough.asgi import send_json
 from asgi_toolcall_passthrough.testing import Conversation, FakeVendor, Verdict, serve
 
-from .processes import Server, free_port, wait_until
+from .processes import Server, folder_in_memory, free_port, wait_until
 from .support import ROOT, TAG, Lenient, body_of
 from .test_doctor import diagnose, doctor
 
@@ -65,7 +65,8 @@ def start_litellm(folder, settings, how, workers=2):
     config = folder / "config.yaml"
     config.write_text(json.dumps(settings))
     address = ["--host", "127.0.0.1", "--port", "{port}"]
-    environment = OFFLINE | {"XDG_STATE_HOME": str(folder), "PYTHONPATH": str(ROOT)}
+    state = folder_in_memory()
+    environment = OFFLINE | {"XDG_STATE_HOME": str(state), "PYTHONPATH": str(ROOT)}
     if how == "module":
         command = [programs / "uvicorn", "examples.litellm_wrapper:app", *address, "--workers", workers]
         environment |= {"CONFIG_FILE_PATH": str(config)}
@@ -75,6 +76,7 @@ def start_litellm(folder, settings, how, workers=2):
             {"LITELLM_WORKER_STARTUP_HOOKS": "asgi_toolcall_passthrough.litellm:mount"} if how == "hook" else {}
         )
     server = Server(folder, command, environment)
+    server.state = state
     try:
         wait_until(
             lambda: server.log.count("Application startup complete") >= workers or server.process.poll() is not None,
@@ -91,7 +93,6 @@ def litellm(request, tmp_path_factory):
     port = free_port()
     folder = tmp_path_factory.mktemp("litellm")
     server = start_litellm(folder, config_for(port), request.param)
-    server.folder = folder
     server.vendor_port, server.is_wrapped = port, request.param != "bare"
     yield server
     server.kill()
@@ -144,7 +145,7 @@ async def test_loops_finish_on_tagged_ids_and_the_vendor_sees_none_even_with_no_
                 assert await conversation.step() and await conversation.step()
                 assert vendor.verdicts == [Verdict.KEPT]
                 # Workers keep a cache, so empty the store and also come back as a tenant that has no records.
-                SQLiteStore(litellm.folder / "asgi-toolcall-passthrough/records.db").purge()
+                SQLiteStore(litellm.state / "asgi-toolcall-passthrough/records.db").purge()
                 http.params = {"key": "another tenant"}
                 assert await conversation.run(), (api, streamed)
                 assert vendor.verdicts[-1] is Verdict.KEPT

@@ -20,7 +20,7 @@ from asgi_toolcall_passthrough.settings import PREFIX, Settings, wrap
 from asgi_toolcall_passthrough.testing import Conversation, FakeVendor, Say, Verdict, serve
 
 from . import mcp_server
-from .processes import COMMAND, free_port, wait_until
+from .processes import COMMAND, folder_in_memory, free_port, wait_until
 from .support import CHAT, ROOT, chat, user
 from .test_deployment import step
 
@@ -206,7 +206,7 @@ def test_a_misspelt_variable_warns_and_those_of_kubernetes_are_ignored(file, lau
 async def test_workers_get_the_file_the_variables_and_the_flags(file, launch, servers):
     """A process that is given the same values as flags alone must find what the workers stored."""
     vendor = servers[1].app = FakeVendor(steps=9)
-    store = f"sqlite:///{file.parent}/from-the-file.db"
+    store = f"sqlite:///{folder_in_memory()}/from-the-file.db"
     file.write_text(
         f"app = 'examples.fastapi_proxy:proxy'\nworkers = 2\nstore = '{store}'\n"
         f"tenant = 'fixed:file'\nsecret = '{'x' * 16}'\nlog_level = 'debug'"

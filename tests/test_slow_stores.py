@@ -91,7 +91,7 @@ async def test_thousands_of_writes_that_a_store_missed_all_reach_it():
     assert not store.written
     store.gate.set()
     with anyio.fail_after(30):
-        while not await is_restored(store, turns[-1]):
+        while not await is_restored(store, turns[-1]):  # noqa: ASYNC110
             await anyio.sleep(0.05)
     reader = Rig(store=store)
     await reader.post(stripped(chat(user(), *(each for turn in turns for each in (turn, result())))))

@@ -24,7 +24,7 @@ from .processes import COMMAND, free_port, redis_command, wait_until
 from .support import ROOT, Rig, assistant, chat, completion, user, wrap
 from .test_stores import FOLLOW_UP, ISSUED, survives
 
-pytestmark = [pytest.mark.anyio, pytest.mark.store_deadline]
+pytestmark = pytest.mark.anyio
 GAUGE = "toolcall_passthrough_store_failing"
 COMMANDS = ["get", "set", "lpush", "lrange", "ltrim", "pttl", "pexpire"]
 
@@ -185,6 +185,7 @@ class Flaky(Store):
         self.inner.purge()
 
 
+@pytest.mark.store_deadline
 @pytest.mark.parametrize("operation", ["read", "write"])
 async def test_the_gauge_follows_an_outage_and_its_end_with_no_traffic(operation):
     store = Flaky(None)

@@ -164,11 +164,11 @@ def test_the_log_is_checkpointed_under_several_writers_and_purge_leaves_nothing_
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(write, range(3)))
-    assert path.with_name("records.db-wal").stat().st_size < 25_000_000  # 2,100 writes make about 80 MB of log
-    with contextlib.closing(sqlite3.connect(path)) as database:
+    with contextlib.closing(sqlite3.connect(path)) as database:  # while it is open, the log stays
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         for store in stores:
             store.close()
+        assert path.with_name("records.db-wal").stat().st_size < 25_000_000  # 2,100 writes make about 80 MB of log
         stores[0].purge()
         assert not any(b"a secret" in each.read_bytes() for each in tmp_path.glob("records.db*"))
 

@@ -16,7 +16,7 @@ _SETUP = """
 PRAGMA synchronous = NORMAL;
 PRAGMA journal_mode = WAL;
 PRAGMA wal_autocheckpoint = 0;
-PRAGMA journal_size_limit = 33554432;
+PRAGMA journal_size_limit = %d;
 CREATE TABLE IF NOT EXISTS records (id INTEGER PRIMARY KEY, expires REAL, keys BLOB, value BLOB);
 CREATE INDEX IF NOT EXISTS records_by_expiry ON records (expires);
 CREATE TABLE IF NOT EXISTS keys (key BLOB, record INTEGER, PRIMARY KEY (key, record)) WITHOUT ROWID;
@@ -97,7 +97,7 @@ class SQLiteStore(Store):
         self._create_file()
         database = sqlite3.connect(self.path, timeout=timeout, isolation_level=None, check_same_thread=False)
         try:
-            database.executescript(_SETUP)
+            database.executescript(_SETUP % (2 * self._upkeep_every))
         except sqlite3.Error:
             database.close()
             raise
