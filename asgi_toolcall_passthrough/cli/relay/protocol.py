@@ -23,7 +23,8 @@ class RelayProtocol(HttpToolsProtocol):
     _head_bytes: int | None = None
     """How much more has come of a head that is not yet whole."""
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
+        data = bytes(data)
         is_idle = self._is_between_requests and (self.cycle is None or self.cycle.response_complete)
         if is_idle and not _starts_a_usual_request(data):
             self._hand_over_to_h11(data)
