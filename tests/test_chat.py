@@ -157,6 +157,14 @@ async def test_reasoning_that_is_split_inside_a_surrogate_pair_comes_back_whole(
     assert (await restored(reply, assistant(call())))["reasoning_content"] == "a\U0001f600b"
 
 
+@pytest.mark.parametrize("words_before", [0, 30, 60, 2000])
+async def test_a_text_that_is_split_inside_surrogate_pairs_is_known(words_before):
+    pieces = ["word "] * words_before + ["a\ud83d", *["\ude00\ud83d"] * 200, "\ude00b"]
+    reply = stream(delta(reasoning_content="Hm."), *(delta(content=each) for each in pieces), delta("stop"))
+    text = "word " * words_before + "a" + "\U0001f600" * 201 + "b"
+    assert (await restored(reply, assistant(content=text))).get("reasoning_content") == "Hm."
+
+
 async def test_reordered_calls_keep_their_own_fields():
     first, second = call(A, extra_content=google(1)), call(B, "time")
     assert await restored(completion(assistant(first, second)), stripped(assistant(second, first))) == assistant(

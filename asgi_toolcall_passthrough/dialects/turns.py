@@ -11,7 +11,18 @@ from msgspec.json import Decoder
 from xxhash import xxh3_128, xxh3_128_digest
 
 from ..wire.long_strings import LONG, slices
-from ..wire.values import REMOVE, UNREADABLE, Object, encode, encode_sorted, parse, unmask, view
+from ..wire.values import (
+    REMOVE,
+    UNREADABLE,
+    Object,
+    encode,
+    encode_sorted,
+    ends_in_half_a_pair,
+    parse,
+    unmask,
+    view,
+    with_pairs_joined,
+)
 from .ids import long_id
 
 SUMMARY = "summary of the input"
@@ -93,8 +104,12 @@ class Text:
         self._hash = xxh3_128()
         self._format_1_hash: xxh3_128 | None = None
 
-    def fold(self) -> bytes:
-        """Let go of the pieces, and return the digest so far."""
+    def fold(self) -> None:
+        """Let go of the pieces, unless the next one is to complete the last."""
+        if self.pieces and not ends_in_half_a_pair(self.pieces[-1]):
+            self.digest()
+
+    def digest(self) -> bytes:
         if self.pieces:
             is_long = sum(map(len, self.pieces)) > LONG  # then no copy is made of it all
             for text in chain.from_iterable(map(slices, self.pieces)) if is_long else ["".join(self.pieces)]:
@@ -105,7 +120,7 @@ class Text:
 
     def _update(self, text: str) -> None:
         # Clients trim and rejoin text, so white space does not count. Some also make its punctuation ASCII.
-        text = "".join(text.split())
+        text = with_pairs_joined("".join(text.split()))
         plain = text if text.isascii() else _TYPOGRAPHY.sub(lambda found: _PLAIN_FORMS[found[0]], text)
         if self._format_1_hash or plain != text:
             self._format_1_hash = self._format_1_hash or self._hash.copy()
@@ -119,7 +134,7 @@ class Text:
 
 def make_turn(calls: Sequence[Call], text: Text | Iterable[str], fields: Sequence[Field]) -> Turn:
     text = text if isinstance(text, Text) else Text(text)
-    digest, former = text.fold(), text.format_1_digest()
+    digest, former = text.digest(), text.format_1_digest()
     return Turn(tuple(calls), digest, tuple(fields), Turn(tuple(calls), former, ()) if former else None)
 
 

@@ -27,6 +27,9 @@ IN_STRING = rb'(?:[^"\\\n]++|\\.)*+'
 _MASK = b"~" + sha256(b"lone surrogate").hexdigest()[:24].encode()
 _HIGH, _LOW = rb"[dD][89abAB]..", rb"[dD][c-fC-F]"
 _LONE_SURROGATE = re.compile(rb"\\u(?:(?=%s(?!\\u%s))|(?=%s)(?<!\\u%s\\u))" % (_HIGH, _LOW, _LOW, _HIGH))
+_MASKED_HIGH = _MASK.decode() + "([dD][89abAB][0-9a-fA-F]{2})"
+_MASKED_PAIR = re.compile(_MASKED_HIGH + _MASK.decode() + "([dD][c-fC-F][0-9a-fA-F]{2})")
+_ENDS_IN_MASKED_HIGH = re.compile(_MASKED_HIGH + r"\Z")
 _ESCAPED_ASCII = re.compile(rb"\\(?:u00[0-7]|/)").search
 _FEW = 16
 
@@ -55,6 +58,16 @@ def mask(text: bytes) -> bytes:
 
 def unmask(text: bytes) -> bytes:
     return text.replace(_MASK, b"\\u")
+
+
+def ends_in_half_a_pair(text: str) -> bool:
+    """JavaScript can cut a string between the two surrogates that spell an emoji."""
+    return _ENDS_IN_MASKED_HIGH.search(text, len(text) - len(_MASK) - 4) is not None
+
+
+def with_pairs_joined(text: str) -> str:
+    """For text that was put together from pieces, which may have had half a pair each."""
+    return _MASKED_PAIR.sub(lambda pair: bytes.fromhex(pair[1] + pair[2]).decode("utf-16-be"), text)
 
 
 def view(text: Json, shape: msgspec.json.Decoder[T]) -> T:
