@@ -119,7 +119,7 @@ async def _prepare(binding: Binding, request: ClientRequest[R]) -> tuple[ModelCa
             context.report(EventKind.SKIPPED, 1, dialect.name, _SIGNER_NOT_SEEN)
             context.missed_a_call = True
             return None
-        if context.client is history or (context.client and context.client.last_words == history.last_words):
+        if context.is_clients_own(history) or (context.client and context.client.last_words == history.last_words):
             context.claim.has_had_first_call = True
         model, port = history.document.view.model or model_in_path(path), port or (443 if scheme == "https" else 80)
         origin = worker.origins.of(host, port, model)

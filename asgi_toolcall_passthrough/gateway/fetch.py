@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import anyio
 import anyio.to_thread
 
+from ..kinds import AMOUNT
 from .links import Source
 from .run import current_run
 from .search import Domains
@@ -58,8 +59,7 @@ class WebFetch(Tool):
         if find_spec("html_to_markdown") is None:
             raise ImportError("WebFetch needs this package's `fetch` extra")
         for option, value in (("timeout", timeout), ("max_bytes", max_bytes), ("max_characters", max_characters)):
-            if not isinstance(value, int | float) or not value > 0:
-                raise ValueError(f"{option} must be a number above 0")
+            AMOUNT.check(option, value)
         try:
             self._networks = [ip_network(network) for network in allowed_networks]
         except ValueError:

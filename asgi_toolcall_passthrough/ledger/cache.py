@@ -29,7 +29,3 @@ class Cache:
                 self._bytes += size
             while self._bytes > self._max_bytes:
                 self._bytes -= self._entries.popitem(last=False)[1][1]
-
-    def discard(self, key: Hashable) -> None:
-        with self._lock:
-            self._bytes -= self._entries.pop(key, (None, 0))[1]

@@ -70,8 +70,3 @@ class Store(ABC):
 def name_of(value: bytes) -> str:
     """For a store that keeps a value once, and only this name under each of its keys."""
     return xxh3_128_hexdigest(value)
-
-
-def positive(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
-        raise ValueError(f"{name} must be a number above 0")

@@ -6,7 +6,8 @@ from typing import Any
 
 from cachetools import TTLCache
 
-from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, name_of, positive
+from ..kinds import AMOUNT
+from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, name_of
 
 _OVERHEAD = 450
 """About what one item of the cache weighs, besides a value's bytes."""
@@ -16,8 +17,8 @@ class MemoryStore(Store):
     """One bounded cache holds each value under its name, and each key with the names of its values."""
 
     def __init__(self, *, max_bytes: int = 64 * 1024 * 1024, max_age: float = MAX_AGE) -> None:
-        positive("max_bytes", max_bytes)
-        positive("max_age", max_age)
+        AMOUNT.check("max_bytes", max_bytes)
+        AMOUNT.check("max_age", max_age)
         self.max_age = max_age
         self._items: TTLCache[bytes | str, Any] = TTLCache(max_bytes, max_age, getsizeof=_weigh)
         self._lock = threading.Lock()

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..events import describe
-from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, StoreRefusal, name_of, positive
+from ..kinds import AMOUNT
+from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, StoreRefusal, name_of
 
 try:
     import redis
@@ -29,7 +30,7 @@ class RedisStore(Store):
     """
 
     def __init__(self, url: str, *, max_age: float = MAX_AGE) -> None:
-        positive("max_age", max_age)
+        AMOUNT.check("max_age", max_age)
         self.max_age = max_age
         self._url = checked_url(url)
         # By process, and with no lock: a fork can come while another thread is connecting.

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..events import describe, logger
-from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, WouldBlock, positive
+from ..kinds import AMOUNT
+from .base import MAX_AGE, VALUES_PER_KEY, Entry, Store, WouldBlock
 from .sqlite_pool import PATIENCE, Pool
 
 _SETUP = """
@@ -37,8 +38,8 @@ _PAGES_PER_WRITE = 6 * 4096
 
 class SQLiteStore(Store):
     def __init__(self, path: str | os.PathLike[str], *, max_bytes: int = 1 << 30, max_age: float = MAX_AGE) -> None:
-        positive("max_bytes", max_bytes)
-        positive("max_age", max_age)
+        AMOUNT.check("max_bytes", max_bytes)
+        AMOUNT.check("max_age", max_age)
         self.path = Path(path).absolute()
         self.max_age = max_age
         self._max_bytes = max_bytes
