@@ -7,6 +7,7 @@ import signal
 import socket
 import struct
 import sys
+import threading
 import time
 
 import httpx
@@ -166,6 +167,26 @@ def test_an_upload_is_streamed_and_may_pause_for_longer_than_the_timeout(hasty_r
     client.send(two)
     assert vendor.read_until(two) == two
     vendor.send(OK)
+    assert client.reply() == (200, b"ok")
+
+
+def test_a_connection_serves_again_after_a_large_reply_and_a_pause(hasty_relay, upstream):
+    client = upstream.ask(hasty_relay)
+    vendor = upstream.accept()
+    for size in (540_000, 600_000, 1_100_000):  # the fault needs a last read that fills the relay's buffer
+        vendor.head()
+        hasty_relay.signal(signal.SIGSTOP)
+        sending = threading.Thread(
+            target=vendor.send, args=[b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (size, b"x" * size)]
+        )
+        sending.start()
+        sending.join(0.2)
+        hasty_relay.signal(signal.SIGCONT)
+        assert client.reply() == (200, b"x" * size)
+        time.sleep(1.2)
+        client = upstream.ask(hasty_relay)
+    vendor.head()
+    vendor.send(b"HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: 2\r\n\r\nok")
     assert client.reply() == (200, b"ok")
 
 

@@ -26,6 +26,13 @@ class Connection(ResponseHandler):
         if not self._read_timeout_handle:
             super()._reschedule_timeout()
 
+    def resume_reading(self, *arguments: bool, **options: bool) -> None:
+        """aiohttp starts the timer even if the reply has ended, and it would fail the connection's next request."""
+        was_running = self._read_timeout_handle
+        super().resume_reading(*arguments, **options)
+        if not was_running and self._payload and self._payload.is_eof():
+            self._drop_timeout()
+
     def _on_read_timeout(self) -> None:
         left = self._last_heard + (self.read_timeout or 0) - time.monotonic()
         if left > 0:
