@@ -77,6 +77,10 @@ class ToolCallPassthroughMiddleware(Options):
             dialect = self._worker.dialects.for_socket(scope["path"])
         if dialect and (tenant := self._name_tenant(scope)):
             await self._serve(dialect, tenant, scope, receive, send)
+        elif scope["type"] == "lifespan":
+            await self.app(scope, receive, send)
+            # It must block: the server has been told that it may exit, and uvicorn then runs no `atexit` function.
+            self._worker.repository.store.drain()
         elif is_wrapped:
             await self.app(scope, receive, send)
         else:

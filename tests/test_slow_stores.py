@@ -1,5 +1,6 @@
 """A store that hangs, or whose disk is slow, delays no request and loses no record."""
 
+import contextlib
 import sqlite3
 import struct
 import threading
@@ -137,6 +138,88 @@ async def test_a_database_that_another_process_has_locked_does_not_stall_the_eve
     assert (ticks, rig.counts) == ([0], {"recorded": 1})
 
 
+async def test_a_reply_waits_for_another_workers_checkpoint_so_that_the_next_request_finds_its_record(tmp_path):
+    first, second = (Rig(store=f"sqlite:///{tmp_path}/records.db") for _ in range(2))
+    with contextlib.closing(sqlite3.connect(tmp_path / "records.db", check_same_thread=False)) as checkpoint:
+        checkpoint.execute("BEGIN IMMEDIATE")
+        (timer := threading.Timer(0.5, checkpoint.rollback)).start()
+        await first.post(chat(user()), completion(ISSUED))
+        sent = await second.upstream(FOLLOW_UP)
+        timer.join()
+    assert sent["messages"][1] == ISSUED
+
+
+async def run_lifespan(app):
+    messages = iter([{"type": "lifespan.startup"}, {"type": "lifespan.shutdown"}])
+
+    async def receive():
+        return next(messages)
+
+    async def send(message):
+        pass
+
+    await app({"type": "lifespan"}, receive, send)
+
+
+@pytest.mark.parametrize("ending", ["lifespan", "close"])
+@pytest.mark.parametrize("comes_back", [True, False])
+async def test_missed_writes_have_a_last_chance_at_the_end_and_their_loss_is_reported(ending, comes_back, caplog):
+    store, vendor = SlowToWrite(), FakeVendor()
+    proxy = Forwarder(vendor)
+
+    async def with_lifespan(scope, receive, send):
+        if scope["type"] == "http":
+            await proxy(scope, receive, send)
+        else:
+            for _ in range(2):
+                await send({"type": (await receive())["type"] + ".complete"})
+
+    app = wrap(with_lifespan, store=store)
+    conversations = [Conversation(http_for(app), prompt=str(number)) for number in range(3)]
+    for conversation in conversations:
+        assert await conversation.step()
+    if comes_back:
+        threading.Timer(0.2, store.gate.set).start()
+    await run_lifespan(app) if ending == "lifespan" else app.close()
+    assert ("ends with writes that the store has missed" in caplog.text) is not comes_back
+    for conversation in conversations:
+        conversation.http = http_for(wrap(proxy, store=store))
+        assert await conversation.step() is comes_back
+    store.gate.set()
+
+
+def test_the_read_of_an_old_record_leaves_its_renewal_to_another_thread(tmp_path, monkeypatch):
+    path, writers, connect = tmp_path / "records.db", set(), sqlite3.connect
+    (short_lived := SQLiteStore(path, max_age=100)).write([Entry([b"old"], b"1")])
+    short_lived.close()
+
+    def traced(*arguments, **options):
+        database = connect(*arguments, **options)
+        database.set_trace_callback(lambda sql: sql.startswith("UPDATE") and writers.add(threading.current_thread()))
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    store = SQLiteStore(path)
+    assert store.read([b"old"]) == [[b"1"]]
+    store.close()
+    assert writers and threading.current_thread() not in writers
+
+
+def join_upkeep():
+    for thread in threading.enumerate():
+        if thread.name.endswith("upkeep"):
+            thread.join()
+
+
+def test_the_log_does_not_grow_with_the_number_of_workers(tmp_path):
+    stores, sizes = [SQLiteStore(tmp_path / "records.db", max_bytes=20_000_000) for _ in range(6)], []
+    for number in range(600):
+        stores[number % 6].write([Entry([b"%d" % number], b"x" * 10_000)])
+        join_upkeep()
+        sizes.append((tmp_path / "records.db-wal").stat().st_size)
+    assert max(sizes) < 3_000_000  # a tenth of the bound, and what is written before a worker looks
+
+
 def test_sqlite_reads_while_a_write_of_the_same_process_is_held_up(tmp_path):
     store, has_begun, may_end = SQLiteStore(tmp_path / "records.db"), threading.Event(), threading.Event()
     store.write([Entry([b"old"], b"1")])
@@ -164,14 +247,12 @@ def next_write_starts_the_log(path):
 def test_sqlite_makes_no_write_on_the_event_loop_that_waits_for_the_disk(tmp_path):
     store, on_the_loop = SQLiteStore(tmp_path / "records.db", max_bytes=5_000_000), []
     store.read([b"opens a connection"])
-    for number in range(60):
-        for thread in threading.enumerate():
-            if thread.name.endswith("upkeep"):
-                thread.join()
+    for number in range(200):
+        join_upkeep()
         entries, would_sync = [Entry([b"%d" % number], b"x")], next_write_starts_the_log(store.path)
         try:
             store.write_nowait(entries)
             on_the_loop.append(would_sync)
         except WouldBlock:
             store.write(entries)
-    assert on_the_loop == [False] * 59
+    assert on_the_loop == [False] * 199

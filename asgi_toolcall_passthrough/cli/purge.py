@@ -20,7 +20,9 @@ def purge_store(url: str | None) -> str:
         try:
             store.purge()
         except sqlite3.Error as error:
-            raise ValueError(f"cannot empty {where}: {error}. If it is corrupt, delete it.") from None
+            raise ValueError(
+                f"cannot empty {where}: {error}. Delete it instead, with its -wal and -shm files."
+            ) from None
         except Exception as error:
             raise ValueError(f"cannot empty {where} ({type(error).__name__})") from None
     return f"Emptied {where}. Running workers may use what they have cached for up to an hour."

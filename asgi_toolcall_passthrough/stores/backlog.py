@@ -19,34 +19,29 @@ class Backlog:
         self._small: deque[Entry] = deque()
         self._large: deque[Entry] = deque()
         self._bytes = 0
+        self._batch: list[Entry] = []
+        """It is being written, and is outside the bound."""
 
-    def __bool__(self) -> bool:
-        return bool(self._small or self._large)
+    def __len__(self) -> int:
+        return len(self._batch) + len(self._small) + len(self._large)
 
     def add(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
-            self._queue_for(entry).append(entry)
-        self._count_in(entries)
-
-    def take_batch(self) -> list[Entry]:
-        """The oldest entries."""
-        batch, bytes_before = [], self._bytes
-        while self and bytes_before - self._bytes < _BATCH_BYTES:
-            batch.append(self._pop(self._small or self._large))
-        return batch
-
-    def put_back(self, batch: Sequence[Entry]) -> None:
-        for entry in reversed(batch):
-            self._queue_for(entry).appendleft(entry)
-        self._count_in(batch)
-
-    def _queue_for(self, entry: Entry) -> deque[Entry]:
-        return self._large if len(entry.value) > _LARGE_BYTES else self._small
-
-    def _count_in(self, entries: Sequence[Entry]) -> None:
-        self._bytes += sum(map(_size, entries))
+            (self._large if len(entry.value) > _LARGE_BYTES else self._small).append(entry)
+            self._bytes += _size(entry)
         while self._bytes > _MAX_BYTES:
             self._pop(self._large or self._small)
+
+    def next_batch(self) -> list[Entry]:
+        """The oldest entries. They stay the same until `drop_batch`."""
+        if not self._batch:
+            bytes_before = self._bytes
+            while (queue := self._small or self._large) and bytes_before - self._bytes < _BATCH_BYTES:
+                self._batch.append(self._pop(queue))
+        return self._batch
+
+    def drop_batch(self) -> None:
+        self._batch = []
 
     def _pop(self, queue: deque[Entry]) -> Entry:
         entry = queue.popleft()

@@ -32,6 +32,8 @@ class Store(ABC):
 
     max_age = MAX_AGE
     """Seconds that a value lives after it was last read or written."""
+    extra_write_seconds = 0.0
+    """How much longer than a read a write may take, before the store counts as failing and the reply goes on."""
 
     @abstractmethod
     def read(self, keys: Sequence[bytes]) -> list[list[bytes]]:

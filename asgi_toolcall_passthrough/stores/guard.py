@@ -17,7 +17,7 @@ from .base import Entry, Store, StoreFailure, StoreRefusal, WouldBlock
 
 T = TypeVar("T")
 DEADLINE = 0.25
-_START_DEADLINE = 2.0
+_START_DEADLINE = _DRAIN_SECONDS = 2.0
 _REST = 1.0
 """Seconds between reads of a failing store, and between probes."""
 _RETRY = 0.1
@@ -141,15 +141,16 @@ class GuardedStore:
         """Keep at it until the backlog is empty. False if the watcher was dismissed first."""
         while self._is_watcher():
             with self._lock:
-                entries = self._backlog.take_batch()
+                backlog = self._backlog
+                entries = backlog.next_batch()
             if not entries:
                 return True
             if self._try("write", partial(self.store.write, entries)):
+                with self._lock:
+                    backlog.drop_batch()
                 self._probe()  # under steady traffic, the backlog may never be empty
-                continue
-            with self._lock:
-                self._backlog.put_back(entries)
-            time.sleep(_RETRY)
+            else:
+                time.sleep(_RETRY)
         return False
 
     def _probe(self) -> None:
@@ -172,9 +173,12 @@ class GuardedStore:
             if self._is_watcher():
                 self._note_failure(operation, error)
             return False
-        if time.monotonic() - start < DEADLINE:
+        if time.monotonic() - start < self._deadline(operation):
             self._note_success(operation)
         return True
+
+    def _deadline(self, operation: str) -> float:
+        return DEADLINE + (self.store.extra_write_seconds if operation == "write" else 0)
 
     async def _in_thread(self, operation: str, job: Callable[[], T]) -> T:
         # Our own pool starts the job at once, so a busy event loop is not taken for a slow store.
@@ -182,7 +186,7 @@ class GuardedStore:
         if pool is None:
             pool = self._threads[operation] = ThreadPoolExecutor(8, "toolcall-passthrough-store")
         future = pool.submit(job)
-        await wait_for(future, DEADLINE)
+        await wait_for(future, self._deadline(operation))
         if not future.done():
             future.cancel()
             raise TimeoutError
@@ -209,7 +213,20 @@ class GuardedStore:
             if was_last:
                 self._report(EventKind.STORE_RECOVERED, detail="the store answers again")
 
+    def drain(self) -> None:
+        """The process is about to end. Block while the missed writes have a last chance."""
+        with self._lock:
+            watcher = self._watcher if self._backlog else None
+        if watcher:
+            self._wake_watcher.set()
+            watcher.join(_DRAIN_SECONDS)
+        if missed := len(self._backlog):
+            self._report(
+                EventKind.STORE_FAULT, missed, detail="this process ends with writes that the store has missed"
+            )
+
     def close(self) -> None:
+        self.drain()
         pools, self._threads = self._threads, {}
         for pool in pools.values():
             pool.shutdown(wait=False)
