@@ -2,13 +2,19 @@
 
     uvicorn examples.fake_gemini:app --port 9000
 
-Whatever it is asked, it has the agent run `ls`, and then says that the thought signature of that call came back.
-If it did not, the answer is Gemini's 400. Unlike Gemini, it takes no placeholder for a signature.
+Whatever it is asked, it has the agent run `ls` (or Open WebUI look up the date), and then says that the thought
+signature of that call came back. If it did not, the answer is Gemini's 400. Unlike Gemini, it takes no placeholder for
+a signature.
 """
 
 import secrets
 from itertools import takewhile
 from typing import Any
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Mount, Route
 
 from asgi_toolcall_passthrough.testing import FakeVendor, Say
 
@@ -43,7 +49,14 @@ def list_files(step: int, request: Object) -> Say:
     for name in tool_names(request):
         if name in SHELLS:
             return Say(calls=[(name, {SHELLS[name]: "ls", "description": f"List the files ({label})"})])
+        if name == "calculate_timestamp":  # Open WebUI has it built in
+            return Say(calls=[(name, {"days_ago": secrets.randbelow(10_000)})])
     return Say(f"I was offered no shell tool, so I made no call ({label}).")
 
 
-app = FakeVendor("extra_content", ids="short", script=list_files)
+async def list_models(request: Request) -> JSONResponse:
+    return JSONResponse({"object": "list", "data": [{"id": "gemini-3-pro-preview", "object": "model"}]})
+
+
+vendor = FakeVendor("extra_content", ids="short", script=list_files)
+app = Starlette(routes=[Route("/v1beta/openai/models", list_models), Mount("/", vendor)])

@@ -52,6 +52,15 @@ def test_the_fake_gemini_claims_nothing_when_it_can_make_no_call(translator):
         assert ask(http, [ASK], tools=[]).json()["content"][0]["text"].startswith("I was offered no shell tool")
 
 
+def test_the_fake_gemini_lists_a_model_and_calls_a_tool_of_open_webui(monkeypatch):
+    http = TestClient(example("fake_gemini", monkeypatch).app)
+    [model] = http.get("/v1beta/openai/models").json()["data"]
+    tools = [{"type": "function", "function": {"name": "calculate_timestamp"}}]
+    reply = http.post("/v1beta/openai/chat/completions", json={"model": model["id"], "tools": tools, "messages": [ASK]})
+    [call] = reply.json()["choices"][0]["message"]["tool_calls"]
+    assert call["function"]["name"] == "calculate_timestamp"
+
+
 def test_the_fake_gemini_speaks_the_native_api_too(monkeypatch):
     http = TestClient(example("fake_gemini", monkeypatch).app)
     contents = [{"role": "user", "parts": [{"text": "List the files"}]}]
