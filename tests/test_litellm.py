@@ -66,7 +66,7 @@ def start_litellm(folder, settings, how, workers=2):
     config.write_text(json.dumps(settings))
     address = ["--host", "127.0.0.1", "--port", "{port}"]
     state = folder_in_memory()
-    environment = OFFLINE | {"XDG_STATE_HOME": str(state), "PYTHONPATH": str(ROOT)}
+    environment = OFFLINE | {"XDG_STATE_HOME": str(state), "PYTHONPATH": f"{ROOT}:{ROOT}/tests/litellm_site"}
     if how == "module":
         command = [programs / "uvicorn", "examples.litellm_wrapper:app", *address, "--workers", workers]
         environment |= {"CONFIG_FILE_PATH": str(config)}
