@@ -46,6 +46,16 @@ async def run(rig, number, start=0, model="glm-5", **options):
     return await rig.post(chat(*history(number, start), model=model), reply, **options)
 
 
+async def test_a_turn_from_elsewhere_does_not_share_the_reason_of_one_that_was_recorded_here(warnings):
+    rig = Rig()
+    await rig.post(chat(user("Hi")), completion(assistant(content="Hello to you.", reasoning_content="Hm.")))
+    edited = [user("Edited"), assistant(content="Hello to you."), *history(1)]
+    await rig.post(chat(*edited), completion(assistant(content="Done.", reasoning_content="Hm.")))
+    (warning,) = warnings()
+    assert "turn 1 (text) went without reasoning: it has no long id and the client changed what came" in warning
+    assert "turn 2 (tool_0) went without reasoning: no record has its id, so it was made elsewhere" in warning
+
+
 async def test_a_changed_key_is_named_as_the_cause_once(warnings):
     rig = Rig()
     await run(rig, 0, key="old-key")

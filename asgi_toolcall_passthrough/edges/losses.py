@@ -87,13 +87,15 @@ class Losses:
 
     def explain(self) -> str:
         context, records, decisions = self._context, self._context.records, self._plan.decisions
-        seen = (self._seen(position) for position in self.positions if not decisions[position].match.record)
+        without_record = [position for position in self.positions if not decisions[position].match.record]
+        recorded_for = {position: seen.tenant for position in without_record if (seen := self._seen(position))}
         clues = Clues(
             store_failed=records.has_missed_a_read or context.worker.repository.store.is_failing,
             record_is_damaged=records.has_met_damage,
             tenant_has_records=records.has_any(),
             tenant=context.source.tenant,
-            recorded_for=next((each.tenant for each in seen if each), ""),
+            recorded_for=recorded_for,
+            other_tenant=next((each for each in recorded_for.values() if each != context.source.tenant), ""),
         )
         return explain_losses(self._restorer, decisions, self.positions, clues)
 

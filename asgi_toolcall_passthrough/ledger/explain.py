@@ -1,7 +1,7 @@
 """Say in words what became of a request's turns, without quoting a value or the vendor."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..dialects.refusals import Complaint, Fault
@@ -30,8 +30,10 @@ class Clues(NamedTuple):
     tenant_has_records: bool
     tenant: str
     """This request's label."""
-    recorded_for: str
-    """The label of the tenant for whom this process has recorded one of those turns, if it remembers any."""
+    recorded_for: Mapping[int, str]
+    """By position: the label of the tenant for whom this process remembers recording the turn."""
+    other_tenant: str
+    """One of those labels that is not this request's. A changed key also explains the turns that are not remembered."""
 
 
 def explain_losses(restorer: Restorer, decisions: Sequence[Decision], lost: Sequence[int], clues: Clues) -> str:
@@ -76,7 +78,7 @@ def _reason(restorer: Restorer, position: int, decision: Decision, clues: Clues)
     if decision.match.is_tie:
         return "several records fit, and a wrong value is worse than none"
     if not (record := decision.match.record):
-        return _why_no_record(clues, has_long_id=bool(restorer.conversation.ids[position]))
+        return _why_no_record(position, clues, has_long_id=bool(restorer.conversation.ids[position]))
     if decision.recorded:
         return "the vendor would not take it there, as after a gap in Claude's thinking"
     if not restorer.is_upstream:
@@ -86,17 +88,18 @@ def _reason(restorer: Restorer, position: int, decision: Decision, clues: Clues)
     return f"it was issued by {record.origin}, another family of models"
 
 
-def _why_no_record(clues: Clues, *, has_long_id: bool) -> str:
-    if clues.recorded_for and clues.recorded_for != clues.tenant:
+def _why_no_record(position: int, clues: Clues, *, has_long_id: bool) -> str:
+    recorded_for = clues.recorded_for.get(position, clues.other_tenant)
+    if recorded_for and recorded_for != clues.tenant:
         return (
-            f"it was recorded for tenant {clues.recorded_for}, and this request comes from tenant {clues.tenant}, "
+            f"it was recorded for tenant {recorded_for}, and this request comes from tenant {clues.tenant}, "
             "so the API key has changed, or whatever else names the tenant (see the option `tenant`)"
         )
     if clues.store_failed:
         return "the store is failing"
     if clues.record_is_damaged:
         return "a record is damaged"
-    if clues.recorded_for:
+    if recorded_for:
         is_gone = "its record has left the store, by age, size or a purge"
         return is_gone if has_long_id else f"it has no long id and the client changed what came before, or {is_gone}"
     if not clues.tenant_has_records:
