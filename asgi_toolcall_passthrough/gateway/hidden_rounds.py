@@ -63,7 +63,7 @@ class HiddenRounds:
         self._records, self._history, self._api, self._caller = context.records, history, api, caller
         self._conversation = Conversation(history, history.long_ids, caller)
         self._proven: set[int] = set()
-        """The stamps of the records that a long id shows to be this conversation's, whoever the caller is."""
+        """The stamps of other callers' records that a long id shows to be this conversation's."""
 
     async def remember(
         self, shown: list[Object], hidden: list[Object], last: list[Object], pending: list[Object], ids: Any
@@ -121,7 +121,8 @@ class HiddenRounds:
         self._proven = {
             match.record.stamp
             for lookup, match in zip(lookups, matches, strict=True)
-            if match.evidence is Evidence.OWN_ID and match.record and self._id_proves(lookup, found, match.record)
+            if match.evidence is Evidence.OWN_ID and match.record and not self._is_callers(match.record)
+            if self._id_proves(lookup, found, match.record)
         }
         sure = [match if self._may_show_results(match) else Match() for match in matches]
         await self._records.add_keys(ids_to_file(conversation, lookups, found, sure))
