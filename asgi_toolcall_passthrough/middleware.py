@@ -54,12 +54,13 @@ class ToolCallPassthroughMiddleware(Options):
         respond_plainly = leave_to_the_tap if isinstance(self.app, AlwaysTapped) and self.tag_ids else respond
         self._respond = self._gateway.serve if self._gateway else respond_plainly
         report, cache = Reporter([self.on_event] if self.on_event else []), Cache(self.cache_bytes)
+        repository = Repository(GuardedStore(open_store(self.store), report), cache, report)
         self._worker = Worker(
             dialects=Dialects(self.fields),
             origins=Origins(self.same_origin),
             cache=cache,
-            planner=IncrementalPlanner(cache),
-            repository=Repository(GuardedStore(open_store(self.store), report), cache, report),
+            planner=IncrementalPlanner(repository),
+            repository=repository,
             report=report,
             recover=self.recover,
             observe=self.observe,
@@ -78,9 +79,11 @@ class ToolCallPassthroughMiddleware(Options):
         if dialect and (tenant := self._name_tenant(scope)):
             await self._serve(dialect, tenant, scope, receive, send)
         elif scope["type"] == "lifespan":
-            await self.app(scope, receive, send)
-            # It must block: the server has been told that it may exit, and uvicorn then runs no `atexit` function.
-            self._worker.repository.store.drain()
+            try:
+                await self.app(scope, receive, send)
+            finally:
+                # It must block: the server has been told that it may exit, and uvicorn then runs no `atexit` function.
+                self._worker.repository.store.drain()
         elif is_wrapped:
             await self.app(scope, receive, send)
         else:

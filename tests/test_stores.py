@@ -19,7 +19,7 @@ from asgi_toolcall_passthrough import MemoryStore, SQLiteStore, Store, ToolCallP
 from asgi_toolcall_passthrough.stores import Entry, open_store
 from asgi_toolcall_passthrough.testing import Conversation, FakeVendor, Verdict
 
-from .processes import free_port, redis_command, wait_until
+from .processes import folder_in_memory, free_port, redis_command, wait_until
 from .proxies import Translator
 from .support import (
     Forwarder,
@@ -91,13 +91,43 @@ def test_redis_lists_of_format_1_are_read_beside_newer_values(redis_server):
     assert store.read([b"key"]) == [[b"\x01new", b"\x01old"]]
 
 
+def short_lived(url, seconds):
+    """Off the disk, where a stall could outlast the records."""
+    url = f"sqlite:///{folder_in_memory()}/records.db" if url.startswith("sqlite") else url
+    return open_store(f"{url}?max_age={seconds}")
+
+
 def test_a_value_lives_for_max_age_from_its_last_use(url):
-    store = open_store(f"{url}?max_age=1")
+    store = short_lived(url, 1)
     store.write([Entry([b"used"], b"1"), Entry([b"unused"], b"2")])
     for _ in range(6):
         time.sleep(0.2)
         store.read([b"used"])
     assert store.read([b"used", b"unused"]) == [[b"1"], []]
+
+
+async def test_a_conversation_that_goes_on_keeps_its_oldest_records_alive(url):
+    store, vendor = short_lived(url, 3), FakeVendor(steps=99)
+    conversation = Conversation(http_for(wrap(Forwarder(vendor), store=store)))
+    for _ in range(12):
+        assert await conversation.step()
+        await anyio.sleep(0.3)
+    conversation.http = http_for(wrap(Forwarder(vendor), store=store))
+    assert await conversation.step()
+    assert vendor.verdicts == [Verdict.KEPT] * 12
+
+
+def test_expired_records_leave_a_file_that_is_seldom_written(tmp_path):
+    store = SQLiteStore(tmp_path / "records.db", max_age=0.3)
+    store.write([Entry([b"old"], b"1")])
+    time.sleep(0.4)
+    with contextlib.closing(sqlite3.connect(store.path)) as database:
+
+        def is_gone():
+            store.write([Entry([b"new"], b"2")])
+            return not database.execute("SELECT 1 FROM records WHERE value = ?", (b"1",)).fetchall()
+
+        wait_until(is_gone, seconds=10)
 
 
 @pytest.mark.parametrize("kind", ["memory", "sqlite"])

@@ -82,7 +82,7 @@ async def test_warm_cold_and_unaided_workers_send_the_same_bytes(seed, proxy, mo
 
     warm = [worker(), worker()]
     with monkeypatch.context() as patch:
-        patch.setattr(middleware, "IncrementalPlanner", lambda cache: Planner())
+        patch.setattr(middleware, "IncrementalPlanner", lambda repository: Planner())
         unaided = worker(cache_bytes=1)
     histories = [[system("Be brief."), user(f"Task {number // 2}{PADDING}")] for number in range(4)]
     for step in range(60):

@@ -29,6 +29,8 @@ class Upkeep:
         self._log, self._connect = path.with_name(path.name + "-wal"), connect
         self._max_bytes, self._max_age = max_bytes, max_age
         self._written = 0
+        self._due_at = 0.0
+        """A log that fills slowly must not keep expired records in the file."""
         self._to_renew: set[int] = set()
         self._thread: threading.Thread | None = None
 
@@ -39,7 +41,7 @@ class Upkeep:
 
     def note_write(self, size: int) -> None:
         self._written += size
-        if self._thread is None or self._written * _LOOKS_PER_LOG >= self.log_bytes:
+        if self._written * _LOOKS_PER_LOG >= self.log_bytes or time.monotonic() >= self._due_at:
             self._written = 0
             if self._is_checkpoint_due():
                 self._start()
@@ -52,7 +54,7 @@ class Upkeep:
     def finish(self) -> None:
         if thread := self._thread:
             thread.join()
-        self._thread = None
+        self._thread, self._due_at = None, 0.0
 
     def empty_the_log(self) -> None:
         with contextlib.closing(self._connect(PATIENCE)) as database:
@@ -62,14 +64,15 @@ class Upkeep:
     def _is_checkpoint_due(self) -> bool:
         try:
             # The file's size, since the other workers write to it too.
-            return self._thread is None or self._log.stat().st_size > self.log_bytes
+            return time.monotonic() >= self._due_at or self._log.stat().st_size > self.log_bytes
         except OSError:
             return False
 
     def _start(self) -> None:
         if not (self._thread and self._thread.is_alive()):
-            arguments = [self._is_checkpoint_due()]
-            thread = threading.Thread(target=self._run, args=arguments, name="toolcall-passthrough-upkeep")
+            if is_due := self._is_checkpoint_due():
+                self._due_at = time.monotonic() + min(3600, self._max_age)
+            thread = threading.Thread(target=self._run, args=[is_due], name="toolcall-passthrough-upkeep")
             thread.start()
             self._thread = thread
 

@@ -9,22 +9,23 @@ What this package may not change: the bytes that are sent. They must be those th
 request. It may cost this conversation a refusal of its own.
 """
 
+import time
 from collections.abc import Callable, Hashable
 
 from ...dialects.base import Dialect
 from ...wire.document import Document
-from ..cache import Cache
 from ..history import Allowance, History, seed_for
 from ..plan import Decide, Plan, Planner
+from ..repository import Repository
 from ..restore import Restorer
 from .checkpoints import Checkpoints, Trail
-from .deciding import plan_from
+from .deciding import KeptPlan, plan_from
 from .reading import KeptHistory, read_from
 
 
 class IncrementalPlanner(Planner):
-    def __init__(self, cache: Cache) -> None:
-        self._checkpoints = Checkpoints(cache)
+    def __init__(self, repository: Repository) -> None:
+        self._repository, self._checkpoints = repository, Checkpoints(repository.cache)
 
     def read(
         self, dialect: Dialect, document: Document, tenant: bytes, side: Hashable, allowance: Allowance
@@ -40,9 +41,16 @@ class IncrementalPlanner(Planner):
         assert isinstance(history, KeptHistory)
         if not history.turns:
             return Plan([])
-        plan, kept = await plan_from(history.checkpoint.plans.get(key), restorer, decide, has_records)
+        plan, kept = await plan_from(self._if_trusted(history.checkpoint.plans.get(key)), restorer, decide, has_records)
         self._checkpoints.set_plan(history.checkpoint, key, kept)
         return plan
+
+    def _if_trusted(self, plan: KeptPlan | None) -> KeptPlan:
+        """Or else an empty one. Only a read keeps the records of its turns alive, and shows that they were purged."""
+        now, repository = time.monotonic(), self._repository
+        if plan and (now < plan.begun_at + repository.trust_seconds or repository.store.is_failing):
+            return plan
+        return KeptPlan({}, expects_records=False, weight=0, begun_at=now)
 
     def forget_plan(self, restorer: Restorer) -> None:
         assert isinstance(restorer.history, KeptHistory)

@@ -42,15 +42,14 @@ class KeptPlan(Struct, frozen=True, eq=False):
     expects_records: bool
     """There has been reason to think that its open turns can have records."""
     weight: int
-
-
-_EMPTY = KeptPlan({}, False, 0)
+    begun_at: float
+    """When all of its turns were looked up, by the monotonic clock."""
 
 
 async def plan_from(
-    old: KeptPlan | None, restorer: Restorer, decide: Decide, has_records: Callable[[], bool]
+    old: KeptPlan, restorer: Restorer, decide: Decide, has_records: Callable[[], bool]
 ) -> tuple[Plan, KeptPlan]:
-    old, history = old or _EMPTY, restorer.history
+    history = restorer.history
     pairs = zip(map(old.by_step.get, history.turns), restorer.conversation.ids, strict=True)
     kept = [each if each and each.ids == ids else None for each, ids in pairs]
     # Without this test, a vendor that issues no state would have all of its turns looked up on every request.
@@ -73,7 +72,7 @@ async def plan_from(
         kept[position] = _keep(restorer, position, decision)
     whole = cast(list[_Kept], kept)
     by_step, weight = dict(zip(history.turns, whole, strict=True)), sum([each.weight for each in whole])
-    return Plan([each.decision for each in whole]), KeptPlan(by_step, expects_records, weight)
+    return Plan([each.decision for each in whole]), KeptPlan(by_step, expects_records, weight, old.begun_at)
 
 
 def _has_echoes(restorer: Restorer) -> bool:
