@@ -7,6 +7,7 @@ import pytest
 
 from asgi_toolcall_passthrough import MemoryStore
 
+from .processes import wait_until
 from .support import (
     CHAT,
     Rig,
@@ -159,6 +160,51 @@ async def test_example_answers_warn_only_in_a_tenants_first_request_and_hide_no_
     assert len(warnings()) == 2
 
 
+async def test_an_example_call_hides_no_loss_in_the_conversations_that_share_it(warnings):
+    rig, example = Rig(), history(100, 99)
+    for number in range(3):
+        reply = completion(assistant(step(number), reasoning_content="Think."))
+        await rig.post(chat(*example, user(str(number))), reply, key=f"old {number}")
+        before = len(warnings())
+        await rig.post(chat(*example, *history(number + 1, number)), reply, key=f"new {number}")
+        (line,) = warnings()[before:]
+        assert "the API key has changed" in line
+
+
+@pytest.mark.parametrize("first", ["a side call", "an outage"])
+async def test_a_passing_loss_hides_no_later_one_of_the_same_turn(first, warnings):
+    store = Breakable()
+    await run(Rig(store=store), 0)
+    rig, store.change = Rig(store=store), (lambda values: 1 / 0) if first == "an outage" else None
+    await run(rig, 1, model="glm-5" if first == "an outage" else "gpt-4o-mini")
+    assert "(tool_0) went without reasoning" in warnings()[-1]
+    store.change = None
+    wait_until(lambda: not rig.app.store_is_failing)
+    await run(rig, 1, key="new")
+    assert "so its API key or the secret has changed" in warnings()[-1]
+
+
+async def test_a_loss_is_named_when_the_vendor_refuses_in_words_that_we_do_not_know(warnings):
+    rig = Rig()
+    await run(rig, 0, key="old")
+    await rig.post(chat(*history(9, 8), model="gpt-4o"), error("Provider returned error"))
+    assert warnings() == []
+    for _ in range(3):
+        await rig.post(chat(*history(1), model="glm-5"), error("Provider returned error"), key="new")
+    (line,) = warnings()
+    assert "(tool_0) went without reasoning: it was recorded for tenant" in line
+
+
+async def test_a_greeting_that_an_app_writes_is_not_taken_for_another_tenants_turn(warnings):
+    rig, greeting = Rig(), "Hello! How can I help you today?"
+    await rig.post(chat(user("Hi")), completion(assistant(content=greeting, reasoning_content="Hm.")), key="alice")
+    reply = completion(assistant(content="Sunny.", reasoning_content="Hm."))
+    await rig.post(chat(assistant(content=greeting), user()), reply, key="bob")
+    assert warnings() == []
+    await rig.post(chat(user("Hi"), assistant(content=greeting), user()), reply, key="alice's new key")
+    assert "the API key has changed" in warnings()[0]
+
+
 async def test_a_remedy_warns_once_with_the_turn_and_no_second_warning_follows(warnings):
     def gemini(request):
         if "skip_thought" not in json.dumps(request):
@@ -208,13 +254,14 @@ async def test_a_changed_key_is_reported_although_the_next_replies_have_no_state
     assert "(tool_0) went without reasoning: it was recorded for tenant" in line
 
 
+@pytest.mark.parametrize("window", [3, 5])
 @pytest.mark.parametrize("fields, expected", [({}, 0), ({"reasoning_content": "Think."}, 1)])
-async def test_a_window_over_a_text_chat_warns_once_if_its_turns_had_state(fields, expected, warnings):
+async def test_a_window_over_a_text_chat_warns_once_if_its_turns_had_state(window, fields, expected, warnings):
     rig, messages = Rig(), []
     await run(rig, 0, model="gemini-3-pro")
     for number in range(8):
         messages.append(user(f"Question {number}"))
-        await rig.post(chat(*messages[-5:]), completion(assistant(content=f"Answer {number}", **fields)))
+        await rig.post(chat(*messages[-window:]), completion(assistant(content=f"Answer {number}", **fields)))
         messages.append(assistant(content=f"Answer {number}"))
     assert len(warnings()) == expected
 
@@ -225,6 +272,9 @@ async def test_a_client_that_repeats_a_refused_request_causes_one_warning_and_an
         await rig.post(chat(*history(1)), error("Function call is missing a thought_signature"))
         assert rig.counts["refused"] == 1
     assert len(warnings()) == 1
+    opens_alike = [user(), assistant(call(long_id(7), "tool_0", arguments='{"a": 1}')), result(call_id=long_id(7))]
+    await rig.post(chat(*opens_alike), error("Function call is missing a thought_signature"))
+    assert len(warnings()) == 2
 
 
 async def test_a_tenant_header_that_requests_lack_is_reported_once(warnings):

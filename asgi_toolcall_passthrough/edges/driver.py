@@ -151,7 +151,7 @@ class ModelCall:
         if attempts is None or not attempts.plan.decisions:
             return
         try:
-            self._reports.outcomes(attempts, is_accepted=is_accepted)
+            self._reports.outcomes(attempts, status)
             if self._ids_to_file:
                 await context.records.add_keys(self._ids_to_file)
             if is_accepted and attempts.remedied:
@@ -221,25 +221,29 @@ class ModelCall:
         context = self.context
         for turn in turns:
             context.claim.issued_ids.update(long_ids(turn))
-            note_reply(context, self.history.inputs[-1], turn)
         with_fields = [
             turn for turn in turns if turn.fields or any(is_read_by_model(call.id, call.name) for call in turn.calls)
         ]
         # A turn without fields needs a record that says so, or it could be given those of a twin.
         # A vendor that never issues a field costs no write.
+        to_record: Sequence[Turn] = turns
         if len(with_fields) < len(turns) and not (self.expects_state or await context.records.read_marker(self._kind)):
             context.records.note_unrecorded(turns[0])
-            turns = with_fields
+            to_record = with_fields
         if self._attempts:
-            self._reports.losses(self._attempts, vendor_has_state=bool(turns))
-        if not turns:
+            self._reports.losses(self._attempts, vendor_has_state=bool(to_record))
+        for turn in turns:
+            note_reply(context, self.history, turn, self._reports.loss_reason)
+        if not to_record:
             return
         last = self._attempts.plan.decisions[-1:] if self._attempts else []
         reverts = last[0].reverts if last and last[0].reverts >= GIVE_UP_AFTER else 0
         is_own = self._is_upstream and context.is_clients_own(self.history)
         is_shown = is_own and not reverts and context.client and context.client.dialect is self.history.dialect
         more = {"reverts": reverts, "model": model, "shown_on": context.shows_all_on if is_shown else None}
-        records = [self.new_record(self._kind, turn, reported_loss=self._reports.loss_mark, **more) for turn in turns]
+        records = [
+            self.new_record(self._kind, turn, reported_loss=self._reports.loss_mark, **more) for turn in to_record
+        ]
         if self._is_upstream:
             context.issued += records
         await context.records.save(records, self._kind)

@@ -6,13 +6,15 @@ causes. A *mark* names a turn for this purpose.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from xxhash import xxh3_64_digest
 
 from ..dialects.turns import Turn
 from ..events import EventKind
-from ..ledger.explain import Clues, explain_losses
+from ..ledger.explain import Clues, explain_losses, reason_for_loss
+from ..ledger.history import History
 from ..ledger.plan import Plan
 from ..ledger.restore import Restorer
 from ..ledger.steps import long_ids, reply_digest
@@ -25,6 +27,10 @@ _NEWEST_TURNS = 4
 class _Seen(NamedTuple):
     tenant: str
     had_state: bool
+    asked: int = 0
+    """A hash of the user's words right before it."""
+    reported_reason: int = 0
+    """A hash of the reason why its request went without state, if it did."""
 
 
 _STOCK_PHRASE = _Seen("", had_state=False)
@@ -37,9 +43,10 @@ def _mark(turn: Turn, ids: Sequence[str], before: bytes) -> bytes:
     return xxh3_64_digest(ids[0].encode() if ids else before + reply_digest(turn))
 
 
-def note_reply(context: RequestContext, before: bytes, turn: Turn) -> None:
-    cache, key = context.worker.cache, (_Seen, _mark(turn, long_ids(turn), before))
-    seen, earlier = _Seen(context.source.tenant, bool(turn.fields)), cache.get(key)
+def note_reply(context: RequestContext, request: History, turn: Turn, reported_reason: int) -> None:
+    cache, key = context.worker.cache, (_Seen, _mark(turn, long_ids(turn), request.inputs[-1]))
+    seen = _Seen(context.source.tenant, bool(turn.fields), hash(request.steps[-1].user_words), reported_reason)
+    earlier = cache.get(key)
     cache.put(key, _STOCK_PHRASE if earlier and earlier.tenant != seen.tenant else seen, _ENTRY_BYTES)
 
 
@@ -83,27 +90,69 @@ class Losses:
 
     def _seen(self, position: int) -> _Seen | None:
         seen: _Seen | None = self._cache.get((_Seen, self._mark(position)))
-        return None if seen is _STOCK_PHRASE else seen
+        if seen is None or seen is _STOCK_PHRASE:
+            return None
+        # An app may write the very greeting that a model has given to someone else.
+        return seen if seen.tenant == self._context.source.tenant or self._is_same_turn(seen, position) else None
 
-    def explain(self) -> str:
+    def _is_same_turn(self, seen: _Seen, position: int) -> bool:
+        history = self._restorer.history
+        return bool(history.turns[position].turn.calls) or seen.asked == hash(history.steps[position].user_words)
+
+    @cached_property
+    def _clues(self) -> Clues:
         context, records, decisions = self._context, self._context.records, self._plan.decisions
         without_record = [position for position in self.positions if not decisions[position].match.record]
         recorded_for = {position: seen.tenant for position in without_record if (seen := self._seen(position))}
-        clues = Clues(
-            store_failed=records.has_missed_a_read or context.worker.repository.store.is_failing,
+        return Clues(
+            missed_a_read=records.has_missed_a_read,
+            store_is_failing=context.worker.repository.store.is_failing,
             record_is_damaged=records.has_met_damage,
-            tenant_has_records=records.has_any(),
+            tenant_has_records=records.has_any() or any(each.match.record for each in decisions),
             tenant=context.source.tenant,
             recorded_for=recorded_for,
             other_tenant=next((each for each in recorded_for.values() if each != context.source.tenant), ""),
         )
-        return explain_losses(self._restorer, decisions, self.positions, clues)
+
+    def explain(self) -> str:
+        return explain_losses(self._restorer, self._plan.decisions, self.positions, self._clues)
+
+    # Warning once
+
+    @cached_property
+    def _telling(self) -> list[int]:
+        """The newest first. The loss of a text must not hide a later one in the tool loop."""
+        turns = self._restorer.history.turns
+        return ([position for position in self.positions if turns[position].turn.calls] or self.positions)[::-1]
+
+    @cached_property
+    def reason(self) -> int:
+        """A hash of it."""
+        position = self._telling[0]
+        return hash(reason_for_loss(self._restorer, position, self._plan.decisions[position], self._clues))
+
+    def goes_on(self) -> bool:
+        """Whether a recent request of this conversation had losses for the same reason, as under a sliding window."""
+        for position in range(len(self._plan.decisions))[-_NEWEST_TURNS:]:
+            seen = self._seen(position)
+            if seen and seen.reported_reason == self.reason and self._is_same_turn(seen, position):
+                return True
+        return False
 
     def take_as_reported(self) -> tuple[bool, bytes]:
-        """Whether they are news, and a mark for the next record. That tells other workers that they are not."""
-        turns, last = self._restorer.history.turns, self._plan.decisions[-1].match.record
-        # The loss of a text must not hide a later one in the tool loop.
-        telling = [position for position in self.positions if turns[position].turn.calls] or self.positions
-        newest, *older = map(self._mark, reversed(telling))
-        is_known = is_repeat(self._context, newest) or any(self._cache.get((is_repeat, mark)) for mark in older)
-        return not (is_known or (last and last.reported_loss in (newest, *older))), newest
+        """Whether they are news, and a name for the next record. That tells other workers that they are not."""
+        decisions, (newest, *others) = self._plan.decisions, self._telling
+        # A turn of which nothing is known may be an example, which stands in every conversation.
+        older = [
+            self._name(position) for position in others if decisions[position].match.record or self._seen(position)
+        ]
+        name, last = self._name(newest), decisions[-1].match.record
+        is_known = is_repeat(self._context, name) or any(self._cache.get((is_repeat, each)) for each in older)
+        return not (is_known or self.goes_on() or (last and last.reported_loss in (name, *older))), name
+
+    def _name(self, position: int) -> bytes:
+        """For a turn's loss. One to a side call or a past outage must not hide a later one of the same turn."""
+        step, has_record = self._restorer.history.turns[position], bool(self._plan.decisions[position].match.record)
+        cause = b"withheld" if has_record else b"outage" if self._context.records.has_missed_a_read else b"no record"
+        # Many conversations have a "Done.", but each goes on in its own words.
+        return xxh3_64_digest(self._mark(position) + cause + (b"" if step.turn.calls else step.user_words or b""))

@@ -202,11 +202,16 @@ class Attempts:
             records.append(record)
         return records
 
-    def events(self, *, is_accepted: bool, losses: Callable[[], str]) -> Iterator[tuple[EventKind, int, str]]:
+    def is_refused_for_no_known_reason(self, status: int) -> bool:
+        """Gateways put their own words in place of the vendor's."""
+        return status in _BAD_REQUEST and not self._complaint
+
+    def events(self, status: int, *, losses: Callable[[], str]) -> Iterator[tuple[EventKind, int, str]]:
         """What was done, once the last answer has come: each event's kind, count and detail.
 
         `losses` says which turns had no state to send, and why.
         """
+        is_accepted = 200 <= status < 300
         if self._is_reverted and is_accepted:
             yield EventKind.REVERTED, 1, f"{self._restorer.origin} took the request only without our edits"
             return

@@ -25,7 +25,8 @@ _EVIDENCE = {
 class Clues(NamedTuple):
     """What else is known about turns that have no record."""
 
-    store_failed: bool
+    missed_a_read: bool
+    store_is_failing: bool
     record_is_damaged: bool
     tenant_has_records: bool
     tenant: str
@@ -40,7 +41,7 @@ def explain_losses(restorer: Restorer, decisions: Sequence[Decision], lost: Sequ
     """One clause for each reason, which names the first of the `lost` turns that it holds for."""
     by_reason: dict[str, list[int]] = {}
     for position in lost:
-        by_reason.setdefault(_reason(restorer, position, decisions[position], clues), []).append(position)
+        by_reason.setdefault(reason_for_loss(restorer, position, decisions[position], clues), []).append(position)
     clauses = []
     for reason, (first, *others) in by_reason.items():
         more = f" and {len(others)} more" if others else ""
@@ -74,7 +75,7 @@ def _name_turn(history: History, position: int) -> str:
     return f"assistant turn {position + 1} ({', '.join(tools[:_NAMED_TOOLS]) or 'text'})"
 
 
-def _reason(restorer: Restorer, position: int, decision: Decision, clues: Clues) -> str:
+def reason_for_loss(restorer: Restorer, position: int, decision: Decision, clues: Clues) -> str:
     if decision.match.is_tie:
         return "several records fit, and a wrong value is worse than none"
     if not (record := decision.match.record):
@@ -95,7 +96,7 @@ def _why_no_record(position: int, clues: Clues, *, has_long_id: bool) -> str:
             f"it was recorded for tenant {recorded_for}, and this request comes from tenant {clues.tenant}, "
             "so the API key has changed, or whatever else names the tenant (see the option `tenant`)"
         )
-    if clues.store_failed:
+    if clues.missed_a_read or (clues.store_is_failing and not recorded_for):  # the cache has what we recorded
         return "the store is failing"
     if clues.record_is_damaged:
         return "a record is damaged"
@@ -105,9 +106,12 @@ def _why_no_record(position: int, clues: Clues, *, has_long_id: bool) -> str:
     if not clues.tenant_has_records:
         return (
             "this tenant has no records for this model, so its API key or the secret has changed, "
-            "the store is new, or the conversation began elsewhere"
+            "the store is new or was emptied, or the conversation began elsewhere"
         )
-    elsewhere = "it was made elsewhere or under another API key or secret, or the store has lost or dropped it"
+    elsewhere = (
+        "it was made elsewhere, under another API key or secret, or by a model without reasoning, "
+        "or the store has lost or dropped it"
+    )
     if has_long_id:
-        return f"no record has its id, so {elsewhere}"
+        return f"no record has its id, so {elsewhere}, or the client has changed both the id and what came before"
     return f"it has no long id and no record fits, so the client has changed it or what came before, or {elsewhere}"
