@@ -20,7 +20,8 @@ class Kind:
 
     def check(self, name: str, value: Any) -> Any:
         try:
-            return msgspec.convert(value, self.type)
+            # msgspec refuses a subclass of float, such as numpy's.
+            return msgspec.convert(float(value) if isinstance(value, float) else value, self.type)
         except msgspec.ValidationError:
             raise self._error(name) from None
 

@@ -117,6 +117,15 @@ async def test_a_conversation_that_goes_on_keeps_its_oldest_records_alive(url):
     assert vendor.verdicts == [Verdict.KEPT] * 12
 
 
+class Seconds(float):
+    pass
+
+
+@pytest.mark.parametrize("bound", [{"max_bytes": float("inf")}, {"max_bytes": 1e8}, {"max_age": Seconds(60)}])
+async def test_a_bound_may_be_any_number_above_0(bound, tmp_path):
+    assert await survives(SQLiteStore(tmp_path / "records.db", **bound))
+
+
 def test_expired_records_leave_a_file_that_is_seldom_written(tmp_path):
     store = SQLiteStore(tmp_path / "records.db", max_age=0.3)
     store.write([Entry([b"old"], b"1")])

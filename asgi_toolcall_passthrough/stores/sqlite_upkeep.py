@@ -24,7 +24,7 @@ class Upkeep:
         self, path: Path, connect: Callable[[float], sqlite3.Connection], max_bytes: int, max_age: float
     ) -> None:
         """`connect` takes the seconds to wait for a lock."""
-        self.log_bytes = min(max_bytes // 10, 16 * 1024 * 1024)
+        self.log_bytes = int(min(max_bytes / 10, 16 * 1024 * 1024))
         """A longer log gets a checkpoint, and is then cut to this size."""
         self._log, self._connect = path.with_name(path.name + "-wal"), connect
         self._max_bytes, self._max_age = max_bytes, max_age
