@@ -1,4 +1,4 @@
-"""A store that hangs, or whose disk is slow, delays no request and loses no record."""
+"""A store that hangs, or whose disk is slow, stalls no other request and loses no record."""
 
 import contextlib
 import sqlite3

@@ -63,6 +63,7 @@ class Losses:
     def __init__(self, context: RequestContext, restorer: Restorer, plan: Plan, *, vendor_has_state: bool) -> None:
         self._context, self._restorer, self._plan, self._cache = context, restorer, plan, context.worker.cache
         self._vendor_has_state = vendor_has_state
+        self._seen_at: dict[int, _Seen | None] = {}
         self.positions: list[int] = []
         if vendor_has_state or self._has_a_sign_of_state():
             self.positions = [position for position in plan.without_state() if self._had_state(position)]
@@ -89,6 +90,11 @@ class Losses:
         return _mark(history.turns[position].turn, self._restorer.conversation.ids[position], history.inputs[position])
 
     def _seen(self, position: int) -> _Seen | None:
+        if position not in self._seen_at:
+            self._seen_at[position] = self._look_up_seen(position)
+        return self._seen_at[position]
+
+    def _look_up_seen(self, position: int) -> _Seen | None:
         seen: _Seen | None = self._cache.get((_Seen, self._mark(position)))
         if seen is None or seen is _STOCK_PHRASE:
             return None
